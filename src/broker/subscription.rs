@@ -1,0 +1,165 @@
+//! Consuming one queue, with manual acks.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use amiquip::{Consumer, ConsumerMessage, ConsumerOptions, Delivery};
+use crossbeam_channel::{Receiver, select_biased};
+
+use super::link::Link;
+use super::{Broker, Error, properties, topology};
+use crate::config::BrokerConfig;
+use crate::message::Message;
+
+/// Nothing announces a deleted binding. Declaring again restores it, and finds a frozen broker.
+const DECLARE_EVERY: Duration = Duration::from_secs(10);
+
+/// Names a delivery, within the subscription that it came from and no other.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tag(u64);
+
+pub struct Received {
+    pub tag: Tag,
+    pub message: Message,
+    pub redelivered: bool,
+}
+
+pub enum Next<E> {
+    Delivery(Box<Received>),
+    Event(E),
+    Nothing,
+}
+
+pub struct Subscription<'a> {
+    link: &'a Link,
+    config: &'a BrokerConfig,
+    queue: &'a str,
+    consumer: Consumer<'a>,
+    unsettled: BTreeMap<Tag, (Delivery, Instant)>,
+    declared: Instant,
+    /// How many messages waited in the queue before this subscription took any.
+    pub backlog_at_start: u32,
+}
+
+impl Broker {
+    /// Connects and declares, to find out whether that works.
+    pub fn declare(&self) -> Result<(), Error> {
+        topology::declare(&Link::open(self)?, &self.config)
+    }
+
+    /// Runs `work` on a new connection. Whatever it leaves unsettled returns to the queue.
+    pub fn subscribe<T, E: From<Error>>(
+        &self,
+        queue: &str,
+        prefetch: u16,
+        work: impl FnOnce(&mut Subscription) -> Result<T, E>,
+    ) -> Result<T, E> {
+        // Declared first to be dropped last: amiquip fails if this goes before the channel does.
+        let _inbox;
+        let link = Link::open(self)?;
+        topology::declare(&link, &self.config)?;
+        let backlog_at_start = topology::depth(&link, queue)?.ready;
+        let consumer = link.call(|channel| {
+            channel.qos(0, prefetch, false)?;
+            channel.basic_consume(queue, ConsumerOptions::default())
+        })?;
+        _inbox = consumer.receiver().clone();
+        let (unsettled, declared) = (BTreeMap::new(), Instant::now());
+        let mut subscription = Subscription {
+            link: &link,
+            config: &self.config,
+            queue,
+            consumer,
+            unsettled,
+            declared,
+            backlog_at_start,
+        };
+        let result = work(&mut subscription);
+        link.begin_closing();
+        result
+    }
+}
+
+impl Subscription<'_> {
+    /// Waits up to `patience` for a delivery, or for one of the caller's own events.
+    pub fn next<E>(&mut self, events: &Receiver<E>, patience: Duration) -> Result<Next<E>, Error> {
+        if self.declared.elapsed() > DECLARE_EVERY {
+            self.backlog()?;
+            topology::declare(self.link, self.config)?;
+            self.declared = Instant::now();
+        }
+        let lost = |cause: &str| Err(Error::Unavailable(cause.into()));
+        select_biased! {
+            recv(events) -> event => Ok(event.map_or(Next::Nothing, Next::Event)),
+            recv(self.consumer.receiver()) -> item => match item {
+                Ok(ConsumerMessage::Delivery(delivery)) => Ok(Next::Delivery(Box::new(self.accept(delivery)))),
+                Ok(ConsumerMessage::ServerClosedChannel(error) | ConsumerMessage::ServerClosedConnection(error)) => {
+                    Err(error.into())
+                }
+                Ok(_) => lost("it cancelled the subscription; the queue may have been deleted"),
+                Err(_) => lost("the connection was lost"),
+            },
+            default(patience) => Ok(Next::Nothing),
+        }
+    }
+
+    /// Waits up to `patience` for one delivery, then takes those that follow close behind it.
+    pub fn next_batch(
+        &mut self,
+        max_count: usize,
+        max_bytes: usize,
+        patience: Duration,
+    ) -> Result<(Vec<Tag>, Vec<Message>), Error> {
+        let (mut tags, mut messages, mut bytes) = (Vec::new(), Vec::new(), 0);
+        while tags.len() < max_count && bytes < max_bytes {
+            let patience = if tags.is_empty() { patience } else { Duration::from_millis(1) };
+            let Next::Delivery(received) = self.next(&crossbeam_channel::never::<()>(), patience)? else {
+                break;
+            };
+            bytes += received.message.body.len();
+            tags.push(received.tag);
+            messages.push(received.message);
+        }
+        Ok((tags, messages))
+    }
+
+    /// The delivery stays here, so that it can be settled on its own channel only.
+    fn accept(&mut self, mut delivery: Delivery) -> Received {
+        let envelope = properties::envelope(&std::mem::take(&mut delivery.properties));
+        let message = Message { body: std::mem::take(&mut delivery.body), envelope };
+        let (tag, redelivered) = (Tag(delivery.delivery_tag()), delivery.redelivered);
+        self.unsettled.insert(tag, (delivery, Instant::now()));
+        Received { tag, message, redelivered }
+    }
+
+    /// Acks these deliveries. Those with nothing older still unsettled share one frame.
+    pub fn ack(&mut self, tags: &[Tag]) -> Result<(), Error> {
+        let mut done: BTreeMap<_, _> =
+            tags.iter().filter_map(|tag| self.unsettled.remove_entry(tag)).collect();
+        let later = self.unsettled.keys().next().map(|oldest| done.split_off(oldest)).unwrap_or_default();
+        self.link.call(|channel| {
+            done.pop_last().map_or(Ok(()), |(_, (delivery, _))| delivery.ack_multiple(channel))?;
+            later.into_values().try_for_each(|(delivery, _)| delivery.ack(channel))
+        })
+    }
+
+    pub fn requeue(&mut self, tag: Tag) -> Result<(), Error> {
+        let delivery = self.unsettled.remove(&tag);
+        self.link.call(|channel| delivery.map_or(Ok(()), |(delivery, _)| delivery.nack(channel, true)))
+    }
+
+    /// When the oldest unsettled delivery arrived.
+    pub fn oldest_unsettled(&self) -> Option<Instant> {
+        self.unsettled.values().next().map(|(_, arrived)| *arrived)
+    }
+
+    /// Asks the broker to send no more. After this, only settle.
+    pub fn cancel(&self) -> Result<(), Error> {
+        self.link.call(|_| self.consumer.cancel())
+    }
+
+    /// How many messages still wait in the queue.
+    pub fn backlog(&self) -> Result<u32, Error> {
+        Ok(topology::depth(self.link, self.queue)?.ready)
+    }
+}

@@ -1,0 +1,232 @@
+//! `dlq`: what died, why, and what now.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, bail};
+use serde_json::{Value, json};
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+
+use super::output::{self, Output};
+use super::progress::{self, Rate};
+use super::{Finding, Usage, example, send_back};
+use crate::config::Config;
+use crate::db::held::{self, Filter, Held, Selection, State};
+use crate::db::{BATCH_ROWS, Db, ledger, verification};
+use crate::message::material::Material;
+use crate::message::outcome::Reason;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List dead letters, oldest first
+    #[command(after_help = example!("dlq list --reason stores_failed --since 2h"))]
+    List(Filters),
+    /// Show one dead letter
+    #[command(after_help = example!("dlq show 17 --body > message.json"))]
+    Show {
+        id: i64,
+        /// Write the message's bytes instead. They hold the material
+        #[arg(long)]
+        body: bool,
+    },
+    /// Send dead letters to the main queue again, with a fresh retry count
+    #[command(after_help = example!("dlq replay --reason row_missing --rate 50"))]
+    Replay {
+        #[command(flatten)]
+        choice: Choice,
+        #[command(flatten)]
+        rate: Rate,
+        /// Where one conflicts with stored material, overwrite that material
+        #[arg(long)]
+        replace: bool,
+    },
+    /// Delete dead letters for good
+    #[command(after_help = example!("dlq discard 17 18"))]
+    Discard(Choice),
+}
+
+#[derive(clap::Args)]
+pub struct Filters {
+    /// Only those with this reason, as `dlq list` shows it
+    #[arg(long)]
+    reason: Option<String>,
+    /// Only this person's
+    #[arg(long, value_name = "NAME", visible_alias = "user")]
+    username: Option<String>,
+    /// Only this verification's
+    #[arg(long, value_name = "ID")]
+    certify_id: Option<String>,
+    /// Only those that died at or after this: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    since: Option<SystemTime>,
+    /// Only those that died before this
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    until: Option<SystemTime>,
+}
+
+#[derive(clap::Args)]
+pub struct Choice {
+    /// Ids, as `dlq list` shows them
+    ids: Vec<i64>,
+    #[command(flatten)]
+    filters: Filters,
+    /// Every dead letter
+    #[arg(long, conflicts_with = "ids")]
+    all: bool,
+    /// List them, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask
+    #[arg(long)]
+    yes: bool,
+}
+
+fn moment(text: &str) -> Result<SystemTime, &'static str> {
+    let ago = humantime::parse_duration(text)
+        .ok()
+        .map(|ago| SystemTime::now().checked_sub(ago).unwrap_or(SystemTime::UNIX_EPOCH));
+    let exact = |text: &str| OffsetDateTime::parse(text, &Rfc3339).ok().map(SystemTime::from);
+    let moment = ago.or_else(|| exact(text)).or_else(|| exact(&format!("{text}T00:00:00Z")));
+    moment
+        .map(|moment| moment.max(SystemTime::UNIX_EPOCH))
+        .ok_or("write an age such as 2h, a date, or a time with its zone")
+}
+
+impl Filters {
+    fn with_ids(&self, ids: Vec<i64>) -> Filter {
+        let [reason, username, certify_id] =
+            [&self.reason, &self.username, &self.certify_id].map(Clone::clone);
+        Filter { ids, reason, username, certify_id, since: self.since, until: self.until }
+    }
+}
+
+impl Choice {
+    fn select(&self, db: &Db) -> anyhow::Result<Selection> {
+        let mut filter = self.filters.with_ids(self.ids.clone());
+        if !self.all && filter == Filter::default() {
+            bail!(Usage("say which dead letters: give ids, a filter, or --all".into()));
+        }
+        filter.ids.sort_unstable();
+        filter.ids.dedup();
+        let asked = filter.ids.len() as u64;
+        let selection = Selection::open(db, State::Dead, filter)?;
+        if selection.count < asked {
+            bail!(
+                "only {} of those {asked} ids match a dead letter, so nothing was changed",
+                selection.count
+            );
+        }
+        Ok(selection)
+    }
+}
+
+pub fn run(config: &Config, out: &mut Output, command: Command) -> anyhow::Result<Finding> {
+    let db = &*super::db_to_read(config)?;
+    match command {
+        Command::List(filters) => {
+            list(db, out, Selection::open(db, State::Dead, filters.with_ids(Vec::new()))?)
+        }
+        Command::Show { id, body } => show(db, out, id, body),
+        Command::Replay { choice, .. } | Command::Discard(choice) if choice.dry_run => {
+            list(db, out, choice.select(db)?)
+        }
+        Command::Replay { choice, rate, replace } => {
+            let selection = choice.select(db)?;
+            if replace && selection.count > 0 {
+                let question = format!(
+                    "Overwrite any stored material that conflicts with these {} dead letters?",
+                    selection.count
+                );
+                output::confirm(&question, choice.yes)?;
+                take_over_ids(config, db, &selection)?;
+            }
+            send_back::run(config, out, db, selection, &rate)
+        }
+        Command::Discard(choice) => discard(db, out, choice.select(db)?, choice.yes),
+    }
+}
+
+pub fn row(held: &Held) -> Value {
+    let label = &held.label;
+    json!({
+        "id": held.id,
+        "at": output::time(held.held_at),
+        "reason": label.reason,
+        "username": label.username,
+        "certify_id": label.certify_id,
+        "retry_count": label.retry_count,
+        "bytes": held.size,
+        "last_error": label.last_error,
+    })
+}
+
+fn list(db: &Db, out: &mut Output, mut selection: Selection) -> anyhow::Result<Finding> {
+    if selection.count == 0 {
+        log::info!("no dead letter matches");
+    }
+    for page in super::pages(|| selection.next_labels(db)) {
+        out.rows(&page?.iter().map(row).collect::<Vec<_>>())?;
+        if out.is_closed() {
+            break;
+        }
+    }
+    Ok(Finding::None)
+}
+
+fn show(db: &Db, out: &mut Output, id: i64, body: bool) -> anyhow::Result<Finding> {
+    let mut selection = Selection::open(db, State::Dead, Filter { ids: vec![id], ..Filter::default() })?;
+    let held =
+        selection.next_messages(db, 1)?.pop().with_context(|| format!("there is no dead letter {id}"))?;
+    if body {
+        out.bytes(&held.message.body)?;
+    } else {
+        let (mut record, envelope) = (row(&held), &held.message.envelope);
+        record["message_id"] = json!(envelope.message_id);
+        record["content_type"] = json!(envelope.content_type);
+        record["headers"] = json!(envelope.headers.keys().collect::<Vec<_>>());
+        out.record(&record)?;
+    }
+    Ok(Finding::None)
+}
+
+fn discard(db: &Db, out: &mut Output, mut selection: Selection, yes: bool) -> anyhow::Result<Finding> {
+    let question =
+        format!("Delete {} dead letters for good? Their material may exist nowhere else.", selection.count);
+    output::confirm(&question, yes || selection.count == 0)?;
+    let bar = progress::bar(selection.count);
+    for page in super::pages(|| selection.next_labels(db)) {
+        bar.inc(held::delete(db, State::Dead, page?.iter().map(|held| held.id).collect())?);
+    }
+    bar.finish_and_clear();
+    out.record(&json!({ "discarded": bar.position() })).map(|()| Finding::None)
+}
+
+/// Gives each conflicting dead letter its id in the ledger, so that its replay overwrites.
+fn take_over_ids(config: &Config, db: &Db, selection: &Selection) -> anyhow::Result<()> {
+    let conflicts = |held: &Held| {
+        [Reason::Conflict, Reason::Unverifiable]
+            .iter()
+            .any(|reason| held.label.reason.as_deref() == Some(reason.code()))
+    };
+    let replace_all = || {
+        let (mut selection, mut busy_for) = (selection.clone(), Duration::ZERO);
+        for page in super::pages(|| selection.next_messages(db, BATCH_ROWS)) {
+            for held in page?.into_iter().filter(conflicts) {
+                let mut material = Material::parse(&held.message.body, config.max_message_bytes)?;
+                material.key =
+                    verification::find_one(db, &material.certify_id)?.key().unwrap_or(material.key);
+                busy_for = busy_for.max(ledger::replace(db, Arc::new(material))?);
+            }
+        }
+        anyhow::Ok(busy_for)
+    };
+    let busy_for = replace_all()?;
+    if !busy_for.is_zero() {
+        log::info!("waiting for earlier uploads to end seconds={}", busy_for.as_secs() + 1);
+        std::thread::sleep(busy_for);
+        // One of those may have overwritten what a duplicate stored meanwhile.
+        replace_all()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,191 @@
+//! The command line: one file a command.
+
+mod backlog;
+mod check;
+mod dlq;
+mod erase;
+mod input;
+mod output;
+mod progress;
+mod publish;
+mod send_back;
+mod show;
+mod status;
+mod verify;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::bail;
+use clap::{CommandFactory, Parser, Subcommand};
+use serde_json::json;
+
+use self::output::Output;
+use crate::config::Config;
+use crate::db::{Db, schema};
+use crate::pipeline::Pipeline;
+use crate::worker;
+
+/// Stores identity-verification material from RabbitMQ in COS and OSS, and its URL in PostgreSQL
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Example: identity-uploader --config /etc/identity-uploader/config.toml check
+
+Exit status: 0 success, 1 a failure or a finding, 2 bad usage or configuration."
+)]
+pub struct Arguments {
+    /// The configuration file
+    #[arg(long, global = true, value_name = "FILE", default_value = "config.toml")]
+    config: PathBuf,
+    /// Print results as JSON, one object a line
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// The last line of a command's help.
+macro_rules! example {
+    ($arguments:literal) => {
+        concat!("Example: identity-uploader ", $arguments)
+    };
+}
+use example;
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the worker, with its background duties
+    #[command(after_help = example!("--config config.toml run"))]
+    Run,
+    /// Try the whole configuration, and say how to mend what fails
+    #[command(after_help = example!("check"))]
+    Check,
+    /// Say whether the worker is keeping up, and what is stuck
+    #[command(after_help = example!("status --json"))]
+    Status,
+    /// Say where a verification's material is, and what happened to it
+    #[command(after_help = example!("show 2109b5e671aa3ff2eb4851816c65828f"))]
+    Show { certify_id: String },
+    /// Write a verification's material to standard output
+    #[command(after_help = example!("fetch 2109b5e671aa3ff2eb4851816c65828f > material.json"))]
+    Fetch { certify_id: String },
+    /// List, show, replay or discard dead letters
+    #[command(subcommand, after_help = example!("dlq list --reason row_missing"))]
+    Dlq(dlq::Command),
+    /// Compare the application's rows with every store
+    #[command(after_help = example!("verify --repair"))]
+    Verify {
+        /// Make the copies, and write the URLs, that are missing
+        #[arg(long)]
+        repair: bool,
+    },
+    /// Delete a person's material everywhere, for good
+    #[command(after_help = example!("erase --username user42"))]
+    Erase(erase::Arguments),
+    /// Send messages through the outbox
+    #[command(after_help = example!("publish messages.jsonl --rate 200"))]
+    Publish(publish::Arguments),
+    /// Move a backlog out of the broker, and work it off later
+    #[command(subcommand, after_help = example!("backlog park --limit 100000"))]
+    Backlog(backlog::Command),
+    /// Create or upgrade the worker's tables
+    #[command(after_help = example!("migrate --print | psql app"))]
+    Migrate {
+        /// Print the SQL for an administrator, and run nothing
+        #[arg(long)]
+        print: bool,
+    },
+    /// Print a shell's completion script
+    #[command(after_help = example!("completions bash > /etc/bash_completion.d/identity-uploader"))]
+    Completions { shell: clap_complete::Shell },
+}
+
+/// Whether a command that ran to its end found something wrong.
+pub enum Finding {
+    None,
+    Some,
+}
+
+impl Finding {
+    fn when(found: bool) -> Self {
+        if found { Self::Some } else { Self::None }
+    }
+}
+
+/// The command was not given what it needs.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(String);
+
+pub fn run(arguments: Arguments) -> anyhow::Result<Finding> {
+    let out = &mut Output::new(arguments.json);
+    let config = || Config::load(&arguments.config).inspect(|config| log::set_max_level(config.log_level));
+    match arguments.command {
+        Command::Run => worker::run(&config()?).map(|()| Finding::None),
+        Command::Check => check::run(&config()?, out),
+        Command::Status => status::run(&config()?, out),
+        Command::Show { certify_id } => show::show(&config()?, out, &certify_id),
+        Command::Fetch { certify_id } => show::fetch(&config()?, out, &certify_id),
+        Command::Dlq(command) => dlq::run(&config()?, out, command),
+        Command::Verify { repair } => verify::run(&config()?, out, repair),
+        Command::Erase(arguments) => erase::run(&config()?, out, &arguments),
+        Command::Publish(arguments) => publish::run(&config()?, out, &arguments),
+        Command::Backlog(command) => backlog::run(&config()?, out, &command),
+        Command::Migrate { print: true } => out.bytes(schema::script().as_bytes()).map(|()| Finding::None),
+        Command::Migrate { print: false } => {
+            let found = schema::migrate(&Db::new(&config()?))?;
+            out.record(&json!({ "version_before": found, "version": schema::VERSION }))
+                .map(|()| Finding::None)
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), env!("CARGO_PKG_NAME"), &mut script);
+            out.bytes(&script).map(|()| Finding::None)
+        }
+    }
+}
+
+/// The database, for a command that only reads: it must not create tables.
+fn db_to_read(config: &Config) -> anyhow::Result<Arc<Db>> {
+    let db = Db::new(config);
+    if schema::version(&db)? < schema::VERSION {
+        bail!("the worker's tables are missing or out of date; run `identity-uploader migrate`");
+    }
+    Ok(db)
+}
+
+fn db_to_write(config: &Config) -> anyhow::Result<Arc<Db>> {
+    let db = Db::new(config);
+    schema::migrate(&db)?;
+    Ok(db)
+}
+
+/// The pipeline, once the database and at least one store have passed their probes.
+fn ready_pipeline(config: &Config) -> anyhow::Result<Pipeline> {
+    let pipeline = Pipeline::start(config, db_to_write(config)?);
+    pipeline.db.probe()?;
+    pipeline.stores.await_first_probes();
+    match pipeline.stores.outage() {
+        Some(outage) => bail!(outage),
+        None => Ok(pipeline),
+    }
+}
+
+/// The pages that `next` reads, up to the first empty one or the first error.
+fn pages<T, E>(mut next: impl FnMut() -> Result<Vec<T>, E>) -> impl Iterator<Item = Result<Vec<T>, E>> {
+    let mut failed = false;
+    std::iter::from_fn(move || {
+        let page = (!failed).then(&mut next)?;
+        failed = page.is_err();
+        Some(page).filter(|page| !page.as_ref().is_ok_and(Vec::is_empty))
+    })
+}
+
+/// The same, one item at a time.
+fn items<T, E>(next: impl FnMut() -> Result<Vec<T>, E>) -> impl Iterator<Item = Result<T, E>> {
+    pages(next).flat_map(|page| match page {
+        Ok(items) => items.into_iter().map(Ok).collect(),
+        Err(error) => vec![Err(error)],
+    })
+}

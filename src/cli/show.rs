@@ -1,0 +1,77 @@
+//! `show` and `fetch`: where one verification's material is, and its bytes.
+
+use anyhow::{Context, bail};
+use serde_json::json;
+
+use super::output::{self, Output};
+use super::{Finding, dlq};
+use crate::config::Config;
+use crate::db::held::{Filter, Selection, State};
+use crate::db::{owed, verification};
+use crate::pipeline::copies::Survey;
+use crate::store::Stores;
+
+pub fn show(config: &Config, out: &mut Output, certify_id: &str) -> anyhow::Result<Finding> {
+    let (db, stores) = (super::db_to_read(config)?, Stores::new(config));
+    let found = verification::find_one(&db, certify_id)?;
+    let mut messages = Vec::new();
+    for state in [State::Retrying, State::Dead, State::Parked] {
+        let filter = Filter { certify_id: Some(certify_id.into()), ..Filter::default() };
+        for held in Selection::open(&db, state, filter)?.next_labels(&db)? {
+            let row = dlq::row(&held);
+            let mut message = json!({ "state": state.name() });
+            ["id", "at", "reason", "retry_count", "last_error"]
+                .iter()
+                .for_each(|name| message[name] = row[name].clone());
+            messages.push(message);
+        }
+    }
+    let state = match &found {
+        found if found.erased && found.key().is_some() => "being erased; run erase again",
+        found if found.erased => "erased",
+        found if found.stored_at.is_some() => "stored",
+        found if found.claimed_at.is_some() => "claimed, but no store is known to have it",
+        found if found.url.is_some() => "stored by an earlier consumer",
+        found if found.row_exists || !messages.is_empty() => "not stored",
+        _ => bail!("nothing is known of certifyId {certify_id:?}"),
+    };
+    let copies =
+        found.key().map(|key| Survey::take(&stores, found.md5.as_deref(), |store| store.get(&key)).copies);
+    let copies = stores.iter().zip(copies.unwrap_or_default());
+    out.record(&json!({
+        "certify_id": certify_id,
+        "state": state,
+        "row_exists": found.row_exists,
+        "username": found.username,
+        "url": found.url,
+        "key": found.key(),
+        "bytes": found.size,
+        "md5": found.md5.as_ref().map(hex::encode),
+        "claimed_at": found.claimed_at.map(output::time),
+        "stored_at": found.stored_at.map(output::time),
+        "copies": copies.map(|(store, copy)| json!({ "store": store.name(), "copy": copy.to_string() })).collect::<Vec<_>>(),
+        "owed": owed::by_store(&db, Some(certify_id.into()))?,
+        "held_messages": messages,
+    }))?;
+    Ok(Finding::None)
+}
+
+pub fn fetch(config: &Config, out: &mut Output, certify_id: &str) -> anyhow::Result<Finding> {
+    let (found, stores) =
+        (verification::find_one(&*super::db_to_read(config)?, certify_id)?, Stores::new(config));
+    if found.erased {
+        bail!("the material of {certify_id:?} was erased");
+    }
+    let key = found.key().with_context(|| format!("no material is stored for {certify_id:?}"))?;
+    let survey = match &found.md5 {
+        Some(md5) => Survey::first_good(&stores, md5, |store| store.get(&key)),
+        None => {
+            log::warn!("an earlier consumer stored this, so the copies are checked only against each other");
+            Survey::take(&stores, None, |store| store.get(&key))
+        }
+    };
+    match survey.content {
+        Some(content) => out.bytes(&content.bytes).map(|()| Finding::None),
+        None => bail!("no store has a good copy ({})", survey.describe(&stores)),
+    }
+}

@@ -1,0 +1,143 @@
+//! `verify`: does every URL have every copy?
+
+use std::collections::HashMap;
+
+use anyhow::anyhow;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+
+use super::output::Output;
+use super::{Finding, progress};
+use crate::config::Config;
+use crate::db::verification::{self, Verification};
+use crate::message::material::Content;
+use crate::pipeline::Pipeline;
+use crate::pipeline::copies::{Copy, Survey};
+use crate::store::{self, Class, Store, Stores};
+use crate::support::threads;
+
+struct Verifier<'a> {
+    stores: &'a Stores,
+    /// Present with `--repair`.
+    pipeline: Option<&'a Pipeline>,
+    /// Each store's failed reads in a row, with the last error.
+    failures: Mutex<HashMap<String, (u32, store::Error)>>,
+    max_failures: u32,
+}
+
+pub fn run(config: &Config, out: &mut Output, repair: bool) -> anyhow::Result<Finding> {
+    let pipeline = repair.then(|| super::ready_pipeline(config)).transpose()?;
+    let (db, stores) = match &pipeline {
+        Some(pipeline) => (pipeline.db.clone(), &pipeline.stores),
+        None => (super::db_to_read(config)?, &Stores::new(config)),
+    };
+    let verifier = Verifier {
+        stores,
+        pipeline: pipeline.as_ref(),
+        failures: Mutex::default(),
+        max_failures: config.upload.max_failures,
+    };
+    let bar = progress::bar(verification::count(&db)? as u64);
+    let mut after = String::new();
+    let rows = super::items(|| {
+        verification::page(&db, after.clone()).inspect(|page| {
+            after = page.last().map(|last| last.certify_id.clone()).unwrap_or_default();
+        })
+    });
+
+    let (mut checked, mut found, mut repaired) = (0, 0, 0);
+    let (mut unprinted, mut trouble) = (Vec::new(), Ok(()));
+    threads::for_each(
+        config.threads,
+        rows,
+        |row| row.map(|row| verifier.examine(&row)),
+        |result| {
+            bar.inc(1);
+            match result {
+                Ok(Some(findings)) => {
+                    checked += 1;
+                    found += findings.len();
+                    repaired += findings.iter().filter(|finding| finding["repaired"] == true).count();
+                    unprinted.extend(findings);
+                }
+                Ok(None) => {}
+                Err(error) => trouble = Err(anyhow!(error)),
+            }
+            if unprinted.len() >= 100
+                && let Err(error) = bar.suspend(|| out.rows(&std::mem::take(&mut unprinted)))
+            {
+                trouble = Err(error);
+            }
+        },
+    );
+    bar.finish_and_clear();
+    out.rows(&unprinted)?;
+    trouble?;
+    out.record(&json!({ "checked": checked, "findings": found, "repaired": repaired }))?;
+    Ok(Finding::when(found > repaired))
+}
+
+impl Verifier<'_> {
+    /// What is wrong with one row, or `None` if it should have no material.
+    fn examine(&self, row: &Verification) -> Option<Vec<Value>> {
+        let finding = |store: Option<&str>, problem: &str, mended: &Result<(), String>| {
+            let detail = mended.as_ref().err().filter(|why| !why.is_empty());
+            json!({ "certify_id": row.certify_id, "store": store, "repaired": mended.is_ok(), "problem": problem, "detail": detail })
+        };
+        let key = row.key()?;
+        if row.erased {
+            return Some(vec![finding(None, "half erased", &Err("run erase again".into()))]);
+        }
+        if row.url.is_none() && row.stored_at.is_none() {
+            return None;
+        }
+        let mut survey = Survey::take(self.stores, row.md5.as_deref(), |store| self.read(store, &key));
+        let mended = self.mend(row, &mut survey);
+        let mut findings = Vec::new();
+        for (store, copy) in self.stores.iter().zip(&survey.copies) {
+            findings.extend(match copy {
+                Copy::Good => None,
+                Copy::Unreadable(_) => {
+                    Some(finding(Some(store.name()), "unreadable", &Err(copy.to_string())))
+                }
+                _ => Some(finding(Some(store.name()), &copy.to_string(), &mended)),
+            });
+        }
+        findings.extend(row.url.is_none().then(|| finding(None, "no URL", &mended)));
+        Some(findings)
+    }
+
+    /// Stops asking a store that is down, or every row would wait out its deadline.
+    fn read(&self, store: &Store, key: &str) -> Result<Option<Content>, store::Error> {
+        if let Some((_, error)) =
+            self.failures.lock().get(store.name()).filter(|(count, _)| *count >= self.max_failures)
+        {
+            return Err(error.clone());
+        }
+        let result = store.get(key);
+        let mut failures = self.failures.lock();
+        let (before, _) = failures.remove(store.name()).unzip();
+        if let Some(error) = result.as_ref().err().filter(|error| error.class == Class::Passing) {
+            failures.insert(store.name().into(), (before.unwrap_or(0) + 1, error.clone()));
+        }
+        result
+    }
+
+    /// The error says why nothing was mended. It is empty where no mend was asked for or needed.
+    fn mend(&self, row: &Verification, survey: &mut Survey) -> Result<(), String> {
+        let wrong = self
+            .stores
+            .iter()
+            .zip(&survey.copies)
+            .filter(|(_, copy)| matches!(copy, Copy::Absent | Copy::Different));
+        let targets: Vec<&Store> = wrong.map(|(store, _)| &**store).collect();
+        let undecided =
+            survey.copies.iter().any(|copy| matches!(copy, Copy::Different | Copy::Unreadable(_)));
+        if row.md5.is_none() && undecided {
+            return Err("no digest says which bytes are right".into());
+        }
+        let content = survey.content.take().ok_or("no store has a good copy")?;
+        let pipeline = self.pipeline.filter(|_| !targets.is_empty() || row.url.is_none()).ok_or("")?;
+        pipeline.mend(row, content, survey.holders(self.stores), &targets).map_err(|error| error.to_string())
+    }
+}

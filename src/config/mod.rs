@@ -1,0 +1,233 @@
+//! The configuration: read once, and validated into types that cannot be wrong.
+
+mod file;
+mod secret;
+pub mod store;
+pub mod urls;
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use log::LevelFilter;
+use serde::Deserialize;
+
+use self::file::{File, Text};
+pub use self::secret::Secret;
+use self::store::StoreConfig;
+use self::urls::{AmqpUrl, PostgresUrl};
+use crate::support::net::Trust;
+
+#[derive(Clone)]
+pub struct Config {
+    pub threads: usize,
+    pub max_message_bytes: usize,
+    pub shutdown_grace: Duration,
+    pub max_retries: i32,
+    pub broker: BrokerConfig,
+    pub database: DatabaseConfig,
+    pub stores: Vec<StoreConfig>,
+    pub upload: UploadConfig,
+    pub outbox: OutboxConfig,
+    pub trust: Trust,
+    pub listen: Option<SocketAddr>,
+    pub log_level: LevelFilter,
+}
+
+#[derive(Clone)]
+pub struct BrokerConfig {
+    pub urls: Secret,
+    pub queue_type: QueueType,
+    pub delivery_limit: i32,
+    pub declare: bool,
+    pub retry_delay: Duration,
+    pub exchange: String,
+    pub main: Route,
+    pub retry: Route,
+    pub dead: Route,
+}
+
+/// A queue, and the key that binds it to the exchange.
+#[derive(Clone)]
+pub struct Route {
+    pub queue: String,
+    pub key: String,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum QueueType {
+    #[default]
+    Classic,
+    Quorum,
+}
+
+#[derive(Clone)]
+pub struct DatabaseConfig {
+    pub url: Secret,
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Copy)]
+pub struct UploadConfig {
+    pub timeout: Duration,
+    pub max_failures: u32,
+    pub probe_interval: Duration,
+}
+
+#[derive(Clone)]
+pub struct OutboxConfig {
+    pub class_type: Option<String>,
+    pub keep: Duration,
+    pub max_queue_depth: u32,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", file.display())]
+pub struct Error {
+    file: PathBuf,
+    problem: Problem,
+}
+
+/// Where a configuration is wrong, and how to put it right. It never quotes a value.
+#[derive(Debug, thiserror::Error)]
+#[error("{key}: {mend}")]
+struct Problem {
+    key: String,
+    mend: String,
+}
+
+impl Problem {
+    fn new(key: impl Into<String>, mend: impl Into<String>) -> Self {
+        Self { key: key.into(), mend: mend.into() }
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        std::fs::read_to_string(path)
+            .map_err(|error| Problem::new(error.to_string(), "name a readable UTF-8 file with --config"))
+            .and_then(|text| File::parse(&text))
+            .and_then(|file| Self::resolve(file, path.parent().unwrap_or(path)))
+            .map_err(|problem| Error { file: path.into(), problem })
+    }
+
+    /// Deliveries held at once. The half beyond `threads` keeps them busy while acks travel.
+    pub fn prefetch(&self) -> u16 {
+        (self.threads * 3).div_ceil(2) as u16
+    }
+
+    /// Relative paths in the file start at `dir`.
+    fn resolve(file: File, dir: &Path) -> Result<Self, Problem> {
+        let mut trust = Trust::system();
+        if let Some(Text(path)) = file.tls.ca_file {
+            trust = trust.with_file(&dir.join(path)).map_err(|mend| Problem::new("tls.ca_file", mend))?;
+        }
+        let listen = file.http.listen.map(|Text(address)| {
+            let address = address.to_socket_addrs().ok().and_then(|mut found| found.next());
+            address.ok_or_else(|| {
+                Problem::new("http.listen", "write an address and a port, such as 127.0.0.1:9464")
+            })
+        });
+        let log_level = file.log.level.map_or(Ok(LevelFilter::Info), |Text(level)| level.parse());
+        Ok(Self {
+            threads: file.worker.threads.0 as usize,
+            max_message_bytes: file.worker.max_message_bytes.0 as usize,
+            shutdown_grace: millis(file.worker.shutdown_grace_ms.0),
+            max_retries: file.retry.max_retries.0 as i32,
+            broker: broker(file.rabbitmq, millis(file.retry.delay_ms.0), dir)?,
+            database: database(file.postgres, &trust, dir)?,
+            stores: stores(file.store, dir)?,
+            upload: UploadConfig {
+                timeout: millis(file.upload.timeout_ms.0),
+                max_failures: file.upload.max_failures.0,
+                probe_interval: millis(file.upload.probe_interval_ms.0),
+            },
+            outbox: OutboxConfig {
+                class_type: file.outbox.class_type.map(|text| text.0),
+                keep: Duration::from_hours(24) * file.outbox.keep_days.0,
+                max_queue_depth: file.outbox.max_queue_depth.0,
+            },
+            trust,
+            listen: listen.transpose()?,
+            log_level: log_level
+                .map_err(|_| Problem::new("log.level", "write error, warn, info, debug or trace"))?,
+        })
+    }
+}
+
+fn millis(count: u32) -> Duration {
+    Duration::from_millis(count.into())
+}
+
+fn broker(raw: file::RabbitMq, retry_delay: Duration, dir: &Path) -> Result<BrokerConfig, Problem> {
+    let urls = Secret::required("rabbitmq.url", raw.url.map(|lines| lines.0), raw.url_file, dir)?;
+    urls.read()
+        .and_then(|text| AmqpUrl::parse_all(&text))
+        .map_err(|mend| Problem::new("rabbitmq.url", mend))?;
+    let name = |key: &str, given: Option<Text>, default: &str| match given {
+        None => Ok(format!("eisland.identity.material.{default}")),
+        Some(Text(name)) if (1..=255).contains(&name.len()) => Ok(name),
+        Some(_) => Err(Problem::new(format!("rabbitmq.{key}"), "use a name of 1 to 255 bytes")),
+    };
+    let main = Route {
+        queue: name("queue", raw.queue, "upload.queue")?,
+        key: name("routing_key", raw.routing_key, "upload")?,
+    };
+    let retry = Route {
+        queue: name("retry_queue", raw.retry_queue, "upload.retry.queue")?,
+        key: name("retry_routing_key", raw.retry_routing_key, "upload.retry")?,
+    };
+    let dead = Route {
+        queue: name("dead_letter_queue", raw.dead_letter_queue, "upload.dlq")?,
+        key: name("dead_letter_routing_key", raw.dead_letter_routing_key, "upload.dlq")?,
+    };
+    if [(&main, &retry), (&main, &dead), (&retry, &dead)]
+        .iter()
+        .any(|(a, b)| a.queue == b.queue || a.key == b.key)
+    {
+        return Err(Problem::new(
+            "rabbitmq",
+            "give each of the three queues a name and a routing key of its own",
+        ));
+    }
+    Ok(BrokerConfig {
+        urls,
+        queue_type: raw.queue_type,
+        delivery_limit: raw.delivery_limit.0 as i32,
+        declare: raw.declare.unwrap_or(true),
+        retry_delay,
+        exchange: name("exchange", raw.exchange, "exchange")?,
+        main,
+        retry,
+        dead,
+    })
+}
+
+fn database(raw: file::Postgres, trust: &Trust, dir: &Path) -> Result<DatabaseConfig, Problem> {
+    let url = Secret::required("postgres.url", raw.url, raw.url_file, dir)?;
+    url.read()
+        .and_then(|text| PostgresUrl::parse(&text))
+        .and_then(|url| url.root_certificate.map(|path| trust.with_file(&path)).transpose())
+        .map_err(|mend| Problem::new("postgres.url", mend))?;
+    Ok(DatabaseConfig { url, timeout: millis(raw.timeout_ms.0) })
+}
+
+fn stores(raw: Vec<file::Store>, dir: &Path) -> Result<Vec<StoreConfig>, Problem> {
+    let mut stores: Vec<StoreConfig> = Vec::new();
+    for (index, raw) in raw.into_iter().enumerate() {
+        let at = |key: &str, mend: &str| Problem::new(format!("store[{index}].{key}"), mend);
+        let store = StoreConfig::resolve(raw, dir).map_err(|problem| at(&problem.key, &problem.mend))?;
+        if stores.iter().any(|other| other.name == store.name) {
+            return Err(at("name", "give each store a name of its own"));
+        }
+        if stores.iter().any(|other| other.endpoint == store.endpoint) {
+            return Err(at(
+                "bucket",
+                "an earlier store is this same bucket, which makes no second copy; name another",
+            ));
+        }
+        stores.push(store);
+    }
+    if stores.is_empty() { Err(Problem::new("store", "add at least one [[store]]")) } else { Ok(stores) }
+}

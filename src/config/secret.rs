@@ -1,0 +1,60 @@
+//! Values that must never be shown, and that may change while the worker runs.
+
+use std::path::{Path, PathBuf};
+
+use super::Problem;
+use super::file::Text;
+
+/// A secret, or the file that holds it. It has neither `Debug` nor `Display`, by intent.
+#[derive(Clone)]
+pub enum Secret {
+    Value(String),
+    File(PathBuf),
+}
+
+impl Secret {
+    /// The secret given under `key` or under `{key}_file`, if either is.
+    pub(super) fn optional(
+        key: &str,
+        value: Option<Text>,
+        file: Option<Text>,
+        dir: &Path,
+    ) -> Result<Option<Self>, Problem> {
+        let (key, secret) = match (value, file) {
+            (None, None) => return Ok(None),
+            (Some(value), None) => (key.to_owned(), Self::Value(value.0)),
+            (None, Some(file)) => (format!("{key}_file"), Self::File(dir.join(file.0))),
+            (Some(_), Some(_)) => {
+                return Err(Problem::new(key, format!("give this or {key}_file, not both")));
+            }
+        };
+        secret.read().map_err(|mend| Problem::new(key, mend))?;
+        Ok(Some(secret))
+    }
+
+    pub(super) fn required(
+        key: &str,
+        value: Option<Text>,
+        file: Option<Text>,
+        dir: &Path,
+    ) -> Result<Self, Problem> {
+        Self::optional(key, value, file, dir)?
+            .ok_or_else(|| Problem::new(key, format!("add this key, or {key}_file")))
+    }
+
+    /// A file is read each time, so that rotating it needs no restart.
+    pub fn read(&self) -> Result<String, String> {
+        match self {
+            Self::Value(value) if value.is_empty() => Err("this is empty; give it a value".into()),
+            Self::Value(value) => Ok(value.clone()),
+            Self::File(path) => {
+                let text = std::fs::read_to_string(path)
+                    .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+                match text.trim_start_matches('\u{feff}').trim() {
+                    "" => Err(format!("{} is empty; write the value into it", path.display())),
+                    value => Ok(value.into()),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! What PostgreSQL's errors mean to the worker, in words that quote no data.
+
+use std::error::Error as _;
+
+use postgres::error::{DbError, SqlState};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The server cannot be reached, does not answer, or takes no writes.
+    #[error("PostgreSQL is unavailable: {0}")]
+    Unavailable(String),
+    /// The statement waited too long for a lock.
+    #[error("PostgreSQL timed out waiting for a lock")]
+    Locked,
+    /// The server is well, and refused this statement.
+    #[error("PostgreSQL refused: {0}")]
+    Refused(String),
+}
+
+impl From<postgres::Error> for Error {
+    fn from(error: postgres::Error) -> Self {
+        let Some(refusal) = error.as_db_error() else {
+            return Self::Unavailable(
+                error.source().map_or(error.to_string(), |cause| format!("{error}: {cause}")),
+            );
+        };
+        match (refusal.code(), &refusal.code().code()[..2]) {
+            (&SqlState::LOCK_NOT_AVAILABLE | &SqlState::T_R_DEADLOCK_DETECTED, _) => Self::Locked,
+            (&SqlState::QUERY_CANCELED, _) => Self::Refused(describe(refusal)),
+            // Connection, read-only, login, no database, resources, shutdown, I/O, corruption.
+            (_, "08" | "25" | "28" | "3D" | "53" | "57" | "58" | "XX") => {
+                Self::Unavailable(describe(refusal))
+            }
+            _ => Self::Refused(describe(refusal)),
+        }
+    }
+}
+
+/// Messages about data, and those that triggers raise, can quote a row.
+fn describe(error: &DbError) -> String {
+    let code = error.code().code();
+    let what = match &code[..2] {
+        _ if error.routine() == Some("exec_stmt_raise") => "a trigger raised an error",
+        "22" if error.code() == &SqlState::STRING_DATA_RIGHT_TRUNCATION => {
+            "a value is too long for its column"
+        }
+        "22" => "a value is not valid",
+        "23" => &format!(
+            "a constraint is violated: {}",
+            error.constraint().or(error.column()).unwrap_or("unnamed")
+        ),
+        _ => error.message(),
+    };
+    format!("{what} (SQLSTATE {code})")
+}

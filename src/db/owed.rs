@@ -1,0 +1,57 @@
+//! Copies that a store still lacks. Receipts add and remove them.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::{Db, Error};
+
+/// Takes due copies, and hides them from other instances for `lease`.
+pub fn take_due(db: &Db, store: &str, limit: usize, lease: Duration) -> Result<Vec<String>, Error> {
+    let store = store.to_owned();
+    db.transaction(move |tx| {
+        let rows = tx.query(
+            "WITH due AS MATERIALIZED (
+                 SELECT certify_id FROM identity_uploader_owed WHERE store = $1 AND due_at <= now()
+                 ORDER BY due_at LIMIT $2 FOR UPDATE SKIP LOCKED)
+             UPDATE identity_uploader_owed SET due_at = now() + $3 * interval '1 s'
+             WHERE store = $1 AND certify_id = ANY (ARRAY(SELECT certify_id FROM due)) RETURNING certify_id",
+            &[&store, &(limit as i64), &lease.as_secs_f64()],
+        )?;
+        Ok(rows.iter().map(|row| row.get(0)).collect())
+    })
+}
+
+/// Notes a failed attempt. The wait before the next one doubles, up to `longest`.
+pub fn postpone(db: &Db, certify_id: &str, store: &str, error: &str, longest: Duration) -> Result<(), Error> {
+    let [certify_id, store, error] = [certify_id, store, error].map(String::from);
+    let sql = "UPDATE identity_uploader_owed
+               SET attempts = attempts + 1, last_error = $3,
+                   due_at = now() + least(2 ^ least(attempts, 20), $4) * interval '1 s'
+               WHERE certify_id = $1 AND store = $2";
+    db.transaction(move |tx| {
+        tx.execute(sql, &[&certify_id, &store, &error, &longest.as_secs_f64()]).map(drop)
+    })
+}
+
+#[derive(Serialize)]
+pub struct Debt {
+    pub store: String,
+    pub copies: i64,
+    pub last_error: Option<String>,
+}
+
+/// What each store is owed: in all, or of one verification.
+pub fn by_store(db: &Db, certify_id: Option<String>) -> Result<Vec<Debt>, Error> {
+    db.transaction(move |tx| {
+        let rows = tx.query(
+            "SELECT store, count(*), max(last_error) FROM identity_uploader_owed
+             WHERE $1 IS NULL OR certify_id = $1 GROUP BY store ORDER BY store",
+            &[&certify_id],
+        )?;
+        Ok(rows
+            .iter()
+            .map(|row| Debt { store: row.get(0), copies: row.get(1), last_error: row.get(2) })
+            .collect())
+    })
+}

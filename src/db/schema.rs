@@ -1,0 +1,157 @@
+//! The worker's own tables, and what it needs of the application's.
+
+use super::batch::Request;
+use super::ledger::{Claim, Receipt};
+use super::sql::Tx;
+use super::{Db, Error};
+
+/// Version N is the first N of these. A released one is never edited.
+const MIGRATIONS: [&str; 1] = [include_str!("migrations/1.sql")];
+
+pub const VERSION: i32 = MIGRATIONS.len() as i32;
+
+const OWN_TABLES: [&str; 5] = [
+    "identity_uploader_schema",
+    "identity_uploader_ledger",
+    "identity_uploader_owed",
+    "identity_uploader_held",
+    "mq_message",
+];
+
+/// All the SQL, for an administrator to run. Running it twice does no harm.
+pub fn script() -> String {
+    format!(
+        "BEGIN;\n\n{}\nCOMMIT;\n\n\
+         -- Then, for the worker's role:\n\
+         -- GRANT SELECT, INSERT, UPDATE, DELETE ON {} TO the_role;\n\
+         -- GRANT SELECT, UPDATE ON identity_verification TO the_role;\n",
+        MIGRATIONS.join("\n"),
+        OWN_TABLES.join(", ")
+    )
+}
+
+/// Returns the version found. When that is the current one, no right to create tables is needed.
+pub fn migrate(db: &Db) -> Result<i32, Error> {
+    let found = version(db)?;
+    if found == VERSION {
+        return Ok(found);
+    }
+    db.transaction(|tx| {
+        // Instances that start together take turns, and the later ones find nothing left to do.
+        tx.script("SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock(hashtext('identity-uploader migrate'))")?;
+        let found = read_version(tx)?;
+        MIGRATIONS.iter().skip(found as usize).try_for_each(|sql| tx.script(sql))?;
+        Ok(found)
+    })
+    .map_err(|error| match error {
+        Error::Refused(cause) => Error::Refused(format!(
+            "cannot create the worker's tables: {cause}; have an administrator run the output of `migrate --print`"
+        )),
+        error => error,
+    })
+}
+
+/// The version of the tables, or 0 before they exist.
+pub fn version(db: &Db) -> Result<i32, Error> {
+    db.transaction(read_version)
+}
+
+fn read_version(tx: &mut Tx) -> Result<i32, Error> {
+    // A query, unlike `to_regclass`, sees a table that was committed while we waited for the lock.
+    let exists = "SELECT EXISTS (SELECT FROM pg_tables
+                  WHERE tablename = 'identity_uploader_schema' AND schemaname = ANY (current_schemas(false)))";
+    if !tx.query_one(exists, &[])?.get::<_, bool>(0) {
+        return Ok(0);
+    }
+    match tx.query_one("SELECT coalesce(max(version), 0) FROM identity_uploader_schema", &[])?.get(0) {
+        found @ ..=VERSION => Ok(found),
+        found => Err(Error::Refused(format!(
+            "its tables are at version {found}, newer than this program; upgrade it"
+        ))),
+    }
+}
+
+/// Runs each of the worker's writes on no rows, and commits one real write.
+/// Returns the [`touch_clause`].
+pub(super) fn rehearse(db: &Db) -> Result<&'static str, Error> {
+    db.transaction(|tx| {
+        let touch = touch_clause(tx)?;
+        Claim::run(tx, &[], touch)?;
+        Receipt::run(tx, &[], touch)?;
+        super::held::insert(tx, super::held::State::Dead, &[])?;
+        tx.script(
+            "UPDATE identity_uploader_schema SET checked_at = now()
+             WHERE version IN (SELECT version FROM identity_uploader_schema FOR UPDATE SKIP LOCKED)",
+        )?;
+        Ok(touch)
+    })
+}
+
+/// What an `UPDATE` of the application's table adds to its `SET`: `updated_at` is optional.
+pub(super) fn touch_clause(tx: &mut Tx) -> Result<&'static str, Error> {
+    Ok(if columns(tx)?.iter().any(|column| column.name == "updated_at") {
+        ", updated_at = now()"
+    } else {
+        ""
+    })
+}
+
+/// A column of the application's table.
+pub struct Column {
+    pub name: String,
+    pub readable: bool,
+    pub writable: bool,
+    /// The length limit of a `varchar(n)`.
+    pub width: Option<i32>,
+    pub leads_an_index: bool,
+}
+
+fn columns(tx: &mut Tx) -> Result<Vec<Column>, Error> {
+    let rows = tx.query(
+        "SELECT attname::text,
+                has_column_privilege(attrelid, attnum, 'SELECT'), has_column_privilege(attrelid, attnum, 'UPDATE'),
+                CASE WHEN atttypid = 'varchar'::regtype AND atttypmod > 0 THEN atttypmod - 4 END,
+                EXISTS (SELECT FROM pg_index
+                        WHERE indrelid = attrelid AND indkey[0] = attnum AND indisvalid AND indpred IS NULL)
+         FROM pg_attribute
+         WHERE attrelid = to_regclass('identity_verification') AND attnum > 0 AND NOT attisdropped",
+        &[],
+    )?;
+    let column = |row: &postgres::Row| Column {
+        name: row.get(0),
+        readable: row.get(1),
+        writable: row.get(2),
+        width: row.get(3),
+        leads_an_index: row.get(4),
+    };
+    Ok(rows.iter().map(column).collect())
+}
+
+/// What `check` needs to know, found without changing anything.
+pub struct Survey {
+    pub read_only: bool,
+    pub may_create_tables: bool,
+    /// Those of the worker's tables that exist, but that this role cannot fully use.
+    pub forbidden_tables: Vec<String>,
+    /// Empty if the application's table does not exist.
+    pub columns: Vec<Column>,
+}
+
+pub fn survey(db: &Db) -> Result<Survey, Error> {
+    db.transaction(|tx| {
+        let row = tx.query_one(
+            "SELECT current_setting('transaction_read_only')::boolean,
+                    coalesce(has_schema_privilege(current_schema(), 'CREATE'), false),
+                    ARRAY(SELECT DISTINCT name::text
+                          FROM unnest($1) name, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
+                          WHERE NOT has_table_privilege(to_regclass(name), privilege))",
+            &[&OWN_TABLES.to_vec()],
+        )?;
+        Ok(Survey {
+            read_only: row.get(0),
+            may_create_tables: row.get(1),
+            forbidden_tables: row.get(2),
+            columns: columns(tx)?,
+        })
+    })
+}

@@ -1,0 +1,111 @@
+//! The background duties of `run`, each a thread that repeats one step.
+
+pub mod dead_letters;
+mod gauges;
+pub mod relay;
+mod repair;
+mod resend;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crossbeam_channel::Sender;
+
+use crate::broker::Broker;
+use crate::broker::publisher::Publisher;
+use crate::config::Config;
+use crate::db::outbox;
+use crate::observe::outage::Outage;
+use crate::pipeline::Pipeline;
+use crate::support::stop::{Backoff, Stop};
+use crate::support::threads;
+
+/// How one step of a duty went, if it did not fail.
+pub enum Progress {
+    /// It worked, and there may be more to do at once.
+    More,
+    Done,
+    /// There was nothing to try, so this is no proof that earlier trouble is over.
+    Idle,
+}
+
+/// What a duty's step works with.
+pub struct Duty {
+    config: Config,
+    pipeline: Arc<Pipeline>,
+    stop: Stop,
+    outage: Outage,
+}
+
+type Step = Box<dyn FnMut(&Duty) -> anyhow::Result<Progress> + Send>;
+
+/// Each duty holds a clone of `alive` until it has stopped.
+pub fn start<T: Send + 'static>(config: &Config, pipeline: &Arc<Pipeline>, stop: &Stop, alive: &Sender<T>) {
+    let every = |rest: Duration, name: &str, mut step: Step| {
+        let outage = Outage::new(format!("duty={name}"));
+        let duty = Duty { config: config.clone(), pipeline: pipeline.clone(), stop: stop.clone(), outage };
+        let alive = alive.clone();
+        threads::spawn(name, move || {
+            duty.repeat(rest, &mut step);
+            drop((step, alive));
+        });
+    };
+    let (second, broker) = (Duration::from_secs(1), Broker::new(config));
+    let (mut relaying, mut resending) = (Publisher::new(&broker), Publisher::new(&broker));
+
+    every(second / 2, "relay", Box::new(move |duty| relay::step(duty, &mut relaying)));
+    every(
+        config.broker.retry_delay.clamp(second, second * 10),
+        "resend",
+        Box::new(move |duty| resend::step(duty, &mut resending)),
+    );
+    every(second, "dead-letters", Box::new(move |duty| dead_letters::step(duty, &broker)));
+    every(second * 60, "sweep", Box::new(sweep));
+    for (index, store) in pipeline.stores.iter().enumerate() {
+        every(
+            second * 2,
+            &format!("repair-{}", store.name()),
+            Box::new(move |duty| repair::step(duty, index)),
+        );
+    }
+    if config.listen.is_some() {
+        every(second * 5, "gauges", Box::new(gauges::step));
+    }
+}
+
+impl Duty {
+    fn repeat(&self, rest: Duration, step: &mut Step) {
+        let mut backoff = Backoff::new();
+        while !self.stop.requested() {
+            // Every duty needs PostgreSQL, and intake is what probes for its return.
+            if !self.pipeline.db.is_ready() {
+                self.stop.sleep(Duration::from_millis(200));
+                continue;
+            }
+            let wait = match step(self) {
+                Ok(Progress::Idle) => rest,
+                Ok(progress) => {
+                    self.outage.end();
+                    backoff.reset();
+                    if matches!(progress, Progress::More) { Duration::ZERO } else { rest }
+                }
+                Err(error) => {
+                    if self.pipeline.db.is_ready() {
+                        self.outage.report(error);
+                    }
+                    backoff.delay()
+                }
+            };
+            self.stop.sleep(wait);
+        }
+    }
+}
+
+/// Deletes outbox records that arrived long enough ago.
+fn sweep(duty: &Duty) -> anyhow::Result<Progress> {
+    Ok(if outbox::sweep(&duty.pipeline.db, duty.config.outbox.keep)? {
+        Progress::More
+    } else {
+        Progress::Done
+    })
+}

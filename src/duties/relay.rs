@@ -1,0 +1,81 @@
+//! Publishes the outbox's rows.
+
+use super::{Duty, Progress};
+use crate::broker;
+use crate::broker::publisher::{Outgoing, Publisher, Unsent};
+use crate::config::Config;
+use crate::db::outbox::{self, Row, Setback};
+use crate::db::{self, BATCH_ROWS, Db};
+use crate::message::{Envelope, Header, Message};
+
+pub fn step(duty: &Duty, publisher: &mut Publisher) -> anyhow::Result<Progress> {
+    let (db, config) = (&duty.pipeline.db, &duty.config);
+    if !outbox::any_due(db)? {
+        return Ok(Progress::Idle);
+    }
+    let rows = outbox::take_due(db, room(config, publisher)?.min(BATCH_ROWS), config.max_message_bytes)?;
+    if rows.is_empty() {
+        return Ok(Progress::Done);
+    }
+    send(db, config, publisher, rows)?;
+    Ok(Progress::More)
+}
+
+/// How many more messages the main queue may be given.
+pub fn room(config: &Config, publisher: &mut Publisher) -> Result<usize, broker::Error> {
+    Ok(config.outbox.max_queue_depth.saturating_sub(publisher.backlog()?) as usize)
+}
+
+/// Publishes rows that are marked as sent, writes down how each fared, and says how many arrived.
+pub fn send(db: &Db, config: &Config, publisher: &mut Publisher, rows: Vec<Row>) -> Result<usize, db::Error> {
+    let (mut sendable, mut arrived, mut setbacks) = (Vec::new(), Vec::new(), Vec::new());
+    for mut row in rows {
+        match message(&mut row, config) {
+            Ok(message) => sendable.push((row, message)),
+            Err(error) => setbacks.push(Setback { id: row.id, refused: true, error: error.into() }),
+        }
+    }
+    let outgoing = sendable.iter().map(|(row, message)| Outgoing {
+        exchange: row.exchange.as_deref().unwrap_or(&config.broker.exchange),
+        routing_key: row.routing_key.as_deref().unwrap_or(&config.broker.main.key),
+        message,
+    });
+    let results = publisher.publish(&outgoing.collect::<Vec<_>>());
+    for ((Row { id, .. }, _), result) in sendable.into_iter().zip(results) {
+        match result {
+            Ok(()) => arrived.push(id),
+            Err(unsent) => {
+                setbacks.push(Setback {
+                    id,
+                    refused: !matches!(unsent, Unsent::Unconfirmed(_)),
+                    error: unsent.to_string(),
+                });
+            }
+        }
+    }
+    if let Some(Setback { id, error, .. }) = setbacks.first() {
+        log::warn!(
+            "outbox rows will be sent again rows={} message_id={id:?} cause={error:?}",
+            setbacks.len()
+        );
+    }
+    let count = arrived.len();
+    outbox::settle(db, arrived, setbacks).map(|()| count)
+}
+
+/// The message as Spring's JSON converter would have sent it.
+fn message(row: &mut Row, config: &Config) -> Result<Message, &'static str> {
+    let body = row.content.take().ok_or("the content is over worker.max_message_bytes")?.into_bytes();
+    let class_type = row.class_type.take().or_else(|| config.outbox.class_type.clone());
+    if row.id.len() > 255 || class_type.as_ref().is_some_and(|name| name.len() > 1024) {
+        return Err("message_id is over 255 bytes, or class_type over 1,024");
+    }
+    let envelope = Envelope {
+        content_type: Some("application/json".into()),
+        content_encoding: Some("UTF-8".into()),
+        message_id: Some(row.id.clone()),
+        headers: class_type.map(|name| ("__TypeId__".into(), Header::Text(name))).into_iter().collect(),
+        ..Envelope::default()
+    };
+    Ok(Message { body, envelope })
+}

@@ -1,0 +1,24 @@
+//! Sends again the retries that the retry queue has lost.
+
+use super::{Duty, Progress};
+use crate::broker::publisher::Publisher;
+use crate::db::held;
+
+const OVERDUE_AFTER_DELAYS: u32 = 10;
+
+pub fn step(duty: &Duty, publisher: &mut Publisher) -> anyhow::Result<Progress> {
+    let (db, broker) = (&duty.pipeline.db, &duty.config.broker);
+    let age = broker.retry_delay * OVERDUE_AFTER_DELAYS;
+    // Behind a backlog, a retry is late rather than lost.
+    if !held::any_overdue(db, age)? || publisher.backlog()? > 0 {
+        return Ok(Progress::Idle);
+    }
+    let overdue = held::take_overdue(db, age)?;
+    if overdue.is_empty() {
+        return Ok(Progress::Idle);
+    }
+    log::warn!("sending overdue retries again count={}", overdue.len());
+    let results = publisher.publish_own(overdue.iter().map(|held| (&*broker.main.key, &held.message)));
+    results.into_iter().collect::<Result<(), _>>()?;
+    Ok(Progress::More)
+}

@@ -1,0 +1,167 @@
+//! The JSON of a message body: finding its four fields, and rewriting `lastError` in place.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::Range;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::error::Category;
+use serde_json::value::RawValue;
+
+use crate::support::text::{clip, without_bom};
+
+pub const MAX_ERROR_BYTES: usize = 1024;
+
+/// The fields of a body, still as the JSON text that they were sent in.
+#[derive(Default)]
+pub struct Fields<'a> {
+    pub username: Option<&'a RawValue>,
+    pub certify_id: Option<&'a RawValue>,
+    pub material_info: Option<&'a RawValue>,
+    pub last_error: Option<&'a RawValue>,
+    /// A field that was given twice, which different parsers would read differently.
+    pub repeated: Option<&'static str>,
+}
+
+impl<'a> Fields<'a> {
+    pub fn parse(body: &'a [u8]) -> serde_json::Result<Self> {
+        let mut fields = Self::default();
+        fields.fill(body).map(|()| fields)
+    }
+
+    /// Whatever precedes the first error, so that even a cut-off message has an owner.
+    pub fn salvage(body: &'a [u8]) -> Self {
+        let mut fields = Self::default();
+        let _ = fields.fill(body);
+        fields
+    }
+
+    fn fill(&mut self, body: &'a [u8]) -> serde_json::Result<()> {
+        let mut json = serde_json::Deserializer::from_slice(without_bom(body));
+        json.deserialize_map(self)?;
+        json.end()
+    }
+
+    pub fn username(&self) -> Option<String> {
+        self.username.and_then(name)
+    }
+
+    pub fn certify_id(&self) -> Option<String> {
+        self.certify_id.and_then(name)
+    }
+
+    pub fn last_error(&self) -> Option<String> {
+        let text: String = serde_json::from_str(self.last_error?.get()).ok()?;
+        Some(clip(&text, MAX_ERROR_BYTES).to_owned())
+    }
+}
+
+/// A string, or the digits of a whole number, as Jackson reads a name.
+fn name(value: &RawValue) -> Option<String> {
+    let json = value.get();
+    if json.bytes().all(|byte| byte.is_ascii_digit()) {
+        Some(json.into())
+    } else {
+        serde_json::from_str(json).ok()
+    }
+}
+
+impl<'a> Visitor<'a> for &mut Fields<'a> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {
+        while let Some(key) = map.next_key::<Cow<str>>()? {
+            let (name, field) = match &*key {
+                "username" => ("username", &mut self.username),
+                "certifyId" => ("certifyId", &mut self.certify_id),
+                "materialInfo" => ("materialInfo", &mut self.material_info),
+                "lastError" => ("lastError", &mut self.last_error),
+                _ => {
+                    map.next_value::<IgnoredAny>()?;
+                    continue;
+                }
+            };
+            if field.replace(map.next_value()?).is_some() {
+                self.repeated = Some(name);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Says what is wrong with some JSON. Only serde's data errors quote their input.
+pub fn describe(error: &serde_json::Error) -> String {
+    match error.classify() {
+        Category::Data => "it is not an object".into(),
+        _ => error.to_string(),
+    }
+}
+
+/// `body` with `lastError` set and every other byte as it was, if it is a JSON object.
+pub fn with_last_error(body: &[u8], error: &str) -> Option<Vec<u8>> {
+    let fields = Fields::parse(body).ok()?;
+    let value = serde_json::Value::from(clip(error, MAX_ERROR_BYTES));
+    let (place, text) = match fields.last_error {
+        Some(old) => (place_of(old, body), value.to_string()),
+        None => {
+            let end = body.iter().rposition(|&byte| byte == b'}')?;
+            let comma = if body[..end].trim_ascii_end().ends_with(b"{") { "" } else { "," };
+            (end..end, format!("{comma}\"lastError\":{value}"))
+        }
+    };
+    Some([&body[..place.start], text.as_bytes(), &body[place.end..]].concat())
+}
+
+fn place_of(value: &RawValue, body: &[u8]) -> Range<usize> {
+    let start = value.get().as_ptr().addr() - body.as_ptr().addr();
+    start..start + value.get().len()
+}
+
+/// Identifies a message through all its attempts, whatever its `lastError`.
+pub fn fingerprint(body: &[u8]) -> Vec<u8> {
+    digest(&SHA256, with_last_error(body, "").as_deref().unwrap_or(body)).as_ref().to_vec()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rewritten(body: &str, error: &str) -> String {
+        String::from_utf8(with_last_error(body.as_bytes(), error).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn only_last_error_changes() {
+        assert_eq!(
+            rewritten("\u{feff}{ \"x\":1.50, \"lastError\" : null,\"y\":{\"lastError\":1}}\n", "a\"b"),
+            "\u{feff}{ \"x\":1.50, \"lastError\" : \"a\\\"b\",\"y\":{\"lastError\":1}}\n"
+        );
+        assert_eq!(rewritten(r#"{"x":{}} "#, "e"), r#"{"x":{},"lastError":"e"} "#);
+        assert_eq!(rewritten("{ }", "e"), r#"{ "lastError":"e"}"#);
+        assert!(with_last_error(b"[]", "e").is_none());
+    }
+
+    #[test]
+    fn last_error_is_clipped_to_a_kibibyte() {
+        let body = rewritten("{}", &"张".repeat(1000));
+        assert_eq!(body, format!(r#"{{"lastError":"{}"}}"#, "张".repeat(341)));
+    }
+
+    #[test]
+    fn the_fingerprint_ignores_last_error_and_nothing_else() {
+        let first = fingerprint(br#"{"x":1}"#);
+        assert_eq!(first, fingerprint(rewritten(r#"{"x":1}"#, "failed").as_bytes()));
+        assert_ne!(first, fingerprint(br#"{"x":2}"#));
+    }
+
+    #[test]
+    fn a_cut_off_message_still_names_its_owner() {
+        let fields = Fields::salvage(br#"{"username":"li","certifyId":42,"materialInfo":"{\"fa"#);
+        assert_eq!((fields.username().unwrap(), fields.certify_id().unwrap()), ("li".into(), "42".into()));
+    }
+}

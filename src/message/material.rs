@@ -1,0 +1,191 @@
+//! Bytes in, valid material or the reason against it out.
+
+use md5::{Digest, Md5};
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
+
+use super::body::{self, Fields, MAX_ERROR_BYTES};
+use super::outcome::{Failure, Reason};
+use super::{Message, key};
+
+/// What `lastError` can add to a body, were each of its bytes escaped.
+const ERROR_ROOM: usize = 6 * MAX_ERROR_BYTES + 16;
+
+/// What the stores are to hold for one verification. It has no `Debug`, by intent.
+#[derive(Clone)]
+pub struct Material {
+    pub username: String,
+    pub certify_id: String,
+    pub key: String,
+    pub content: Content,
+}
+
+/// Some bytes and their MD5, which serves both as `Content-MD5` and as the ledger's digest.
+#[derive(Clone)]
+pub struct Content {
+    pub bytes: Vec<u8>,
+    pub md5: [u8; 16],
+}
+
+impl Content {
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self { md5: Md5::digest(&bytes).into(), bytes }
+    }
+}
+
+impl Material {
+    pub fn from_message(message: &Message, max_bytes: usize) -> Result<Self, Failure> {
+        if message.envelope.history.unreadable {
+            return Err(Reason::BadProperties.because("the retry-count header does not hold a count"));
+        }
+        Self::parse(&message.body, max_bytes)
+    }
+
+    pub fn parse(body: &[u8], max_bytes: usize) -> Result<Self, Failure> {
+        let too_large = || {
+            let size = body.len();
+            Reason::TooLarge
+                .because(format!("the message has {size} bytes; worker.max_message_bytes is {max_bytes}"))
+        };
+        if body.len() > max_bytes + ERROR_ROOM {
+            return Err(too_large());
+        }
+        let fields = Fields::parse(body).map_err(|error| {
+            Reason::NotJson
+                .because(format!("the message is not a JSON object in UTF-8: {}", body::describe(&error)))
+        })?;
+        // Our own note must not push a message that was within the limit over it.
+        if body.len() > max_bytes && fields.last_error().is_none() {
+            return Err(too_large());
+        }
+        if let Some(name) = fields.repeated {
+            return Err(Reason::BadField.because(format!("{name} is given twice")));
+        }
+        let username = required("username", fields.username, fields.username())?;
+        let certify_id = required("certifyId", fields.certify_id, fields.certify_id())?;
+        if certify_id.contains('\0') {
+            return Err(Reason::BadField.because("certifyId holds a NUL, which no row can"));
+        }
+        let key = key::of(&username, &certify_id);
+        if key.len() > key::MAX_BYTES {
+            let (size, limit) = (key.len(), key::MAX_BYTES);
+            return Err(
+                Reason::TooLarge.because(format!("the object key has {size} bytes; the limit is {limit}"))
+            );
+        }
+        let text =
+            required("materialInfo", fields.material_info, fields.material_info.and_then(material_text))?;
+        // Skipping a value takes no recursion, so nesting needs no limit of its own.
+        serde_json::from_str::<IgnoredAny>(&text).map_err(|error| {
+            Reason::BadMaterial.because(format!("materialInfo is not JSON: {}", body::describe(&error)))
+        })?;
+        Ok(Self { username, certify_id, key, content: Content::new(text.into_bytes()) })
+    }
+}
+
+fn material_text(value: &RawValue) -> Option<String> {
+    let json = value.get();
+    if json.starts_with('{') { Some(json.into()) } else { serde_json::from_str(json).ok() }
+}
+
+fn required(name: &str, value: Option<&RawValue>, text: Option<String>) -> Result<String, Failure> {
+    let fault = match text {
+        Some(text) if !text.trim_start().is_empty() => return Ok(text),
+        Some(_) => "is blank",
+        None if value.is_none_or(|value| value.get() == "null") => "is missing",
+        None => "is not a string of valid text",
+    };
+    Err(Reason::BadField.because(format!("{name} {fault}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const LIMIT: usize = 1 << 24;
+
+    fn message(material: &str) -> Vec<u8> {
+        json!({"username": "li", "certifyId": "c1", "materialInfo": material, "lastError": null})
+            .to_string()
+            .into()
+    }
+
+    fn refusal(body: &[u8], limit: usize) -> Failure {
+        Material::parse(body, limit).err().expect("a refusal")
+    }
+
+    #[test]
+    fn the_content_is_exactly_material_info() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let alphabet: Vec<char> = "\"\\/\n\t\0\u{1f} a张😀\u{2028}".chars().collect();
+        for _ in 0..2000 {
+            let text: String = (0..random.usize(..80)).map(|_| random.choice(&alphabet).unwrap()).collect();
+            let material = format!(" {}\n", json!({ "face": text }));
+            assert_eq!(
+                Material::parse(&message(&material), LIMIT).unwrap().content.bytes,
+                material.as_bytes()
+            );
+        }
+    }
+
+    #[test]
+    fn an_object_is_taken_as_it_was_written() {
+        let body = "\u{feff}{\"x\":[],\"materialInfo\": { \"a\":1.50 },\"username\":\"li\",\"certifyId\":7}";
+        let material = Material::parse(body.as_bytes(), LIMIT).unwrap();
+        assert_eq!(material.content.bytes, br#"{ "a":1.50 }"#);
+        assert_eq!(material.key, "identity-material/li/7.json");
+    }
+
+    #[test]
+    fn nesting_has_no_limit() {
+        let deep = "[".repeat(500_000) + &"]".repeat(500_000);
+        assert_eq!(Material::parse(&message(&deep), LIMIT).unwrap().content.bytes.len(), 1_000_000);
+    }
+
+    #[test]
+    fn a_refusal_names_the_field() {
+        for (body, detail) in [
+            (r#"{"certifyId":"c","materialInfo":"{}"}"#, "username is missing"),
+            (r#"{"username":"u","certifyId":" ","materialInfo":"{}"}"#, "certifyId is blank"),
+            (r#"{"username":"u","certifyId":"c","materialInfo":null}"#, "materialInfo is missing"),
+            (r#"{"username":"u","certifyId":"c","materialInfo":""}"#, "materialInfo is blank"),
+            (
+                r#"{"username":[],"certifyId":"c","materialInfo":"{}"}"#,
+                "username is not a string of valid text",
+            ),
+            (r#"{"username":"u","username":"v"}"#, "username is given twice"),
+        ] {
+            assert_eq!(refusal(body.as_bytes(), LIMIT), Reason::BadField.because(detail));
+        }
+    }
+
+    #[test]
+    fn our_own_note_does_not_push_a_message_over_the_limit() {
+        let body = message("{}");
+        assert_eq!(refusal(&body, body.len() - 1).reason, Reason::TooLarge);
+        let retried = body::with_last_error(&body, &"\u{1}".repeat(2000)).unwrap();
+        assert!(Material::parse(&retried, body.len()).is_ok());
+    }
+
+    #[test]
+    fn no_damage_makes_a_refusal_quote_the_material() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut refusals = 0;
+        for _ in 0..5000 {
+            let mut body = message(r#"{"face":"SECRETSECRET"}"#);
+            let at = random.usize(..body.len());
+            match random.u8(..3) {
+                0 => body.truncate(at),
+                1 => body[at] = random.u8(..),
+                _ => drop(body.drain(..at)),
+            }
+            if let Err(failure) = Material::parse(&body, LIMIT) {
+                assert!(!failure.detail.contains("SECRET"), "{failure:?}");
+                refusals += 1;
+            }
+        }
+        assert!(refusals > 3000);
+    }
+}

@@ -1,0 +1,58 @@
+//! One line an event on standard error, and nothing that could hold material.
+
+use std::io::{LineWriter, stderr};
+
+use log::LevelFilter;
+use simplelog::{ConfigBuilder, WriteLogger};
+
+pub fn init() {
+    // Dependencies log passwords, bodies and query parameters, so only our own records pass.
+    let config = ConfigBuilder::new()
+        .add_filter_allow_str(env!("CARGO_CRATE_NAME"))
+        .set_time_format_rfc3339()
+        .set_thread_level(LevelFilter::Off)
+        .set_target_level(LevelFilter::Off)
+        .set_location_level(LevelFilter::Off)
+        .build();
+    let output = LineWriter::with_capacity(16 * 1024, stderr());
+    WriteLogger::init(LevelFilter::Trace, config, output).expect("the only logger");
+    log::set_max_level(LevelFilter::Info);
+    exit_on_panic();
+}
+
+/// Nothing is acked before it is safe, so the best answer to a bug is a fresh process. An abort
+/// could dump core and a panic's text can quote data, so this exits, and reports only the place.
+fn exit_on_panic() {
+    std::panic::set_hook(Box::new(|panic| {
+        let place = panic.location().map(ToString::to_string).unwrap_or_default();
+        log::error!(
+            "exiting on a bug thread={:?} at={place}",
+            std::thread::current().name().unwrap_or_default()
+        );
+        std::process::exit(1);
+    }));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    /// Runs itself again as a child, since the process has to die.
+    #[test]
+    fn a_panic_in_any_thread_ends_the_process_without_its_text() {
+        if std::env::var_os("PANIC_IN_A_THREAD").is_some() {
+            super::init();
+            let _ =
+                std::thread::Builder::new().name("worker".into()).spawn(|| panic!("a face")).unwrap().join();
+            return;
+        }
+        let child = Command::new(std::env::current_exe().unwrap())
+            .args(["a_panic_in_any_thread", "--nocapture"])
+            .env("PANIC_IN_A_THREAD", "1")
+            .output()
+            .unwrap();
+        let log = String::from_utf8(child.stderr).unwrap();
+        assert_eq!(child.status.code(), Some(1));
+        assert!(log.contains("exiting on a bug thread=\"worker\"") && !log.contains("a face"), "{log}");
+    }
+}

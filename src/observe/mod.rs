@@ -1,0 +1,7 @@
+//! What the worker tells people and their tools: the log, metrics and health.
+
+pub mod http;
+pub mod logger;
+pub mod metrics;
+pub mod outage;
+pub mod vitals;

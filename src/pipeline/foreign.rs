@@ -1,0 +1,27 @@
+//! A row that has a URL but no ledger entry: the Spring consumer wrote it.
+
+use super::copies::{Copy, Survey};
+use crate::message::key;
+use crate::message::material::Material;
+use crate::message::outcome::{Failure, Reason};
+use crate::store::Stores;
+
+/// Returns the object's key and the stores that have these very bytes, provided that uploading
+/// to the other stores would overwrite nothing.
+pub fn compare(stores: &Stores, material: &Material, url: &str) -> Result<(String, Vec<String>), Failure> {
+    let key = key::behind(url, &material.username, &material.certify_id);
+    let survey = Survey::take(stores, Some(&material.content.md5), |store| {
+        if store.in_service() { store.get(&key) } else { Err(store.left_out()) }
+    });
+    if survey.copies.iter().any(|copy| matches!(copy, Copy::Different)) {
+        return Err(super::conflict());
+    }
+    // A URL that leads into one of our stores, and to nothing, has no bytes to protect.
+    let leads_here = stores.iter().any(|store| url == store.bucket.url_of(&key));
+    if survey.any_unreadable() || (survey.content.is_none() && !leads_here) {
+        let found = survey.describe(stores);
+        return Err(Reason::Unverifiable
+            .because(format!("its row has a URL whose object cannot be compared ({found})")));
+    }
+    Ok((key, survey.holders(stores)))
+}

@@ -1,0 +1,125 @@
+//! Why a request to a store failed, and whose problem that is.
+
+use ureq::http::Response;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{text}")]
+pub struct Error {
+    pub class: Class,
+    /// The store's own word for it, such as `AccessDenied`. Empty if it gave none.
+    pub code: String,
+    text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Class {
+    /// The network or the store is having a bad moment.
+    Passing,
+    /// Credentials, rights or settings are wrong, and stay so until an operator acts.
+    Operator,
+    /// The store objects to this one key or body.
+    Object,
+}
+
+impl Error {
+    pub fn new(class: Class, text: impl Into<String>) -> Self {
+        Self { class, code: String::new(), text: text.into() }
+    }
+
+    /// Error bodies echo the key id and the signed text, so only the code is taken from one.
+    pub(super) fn from_response(response: &Response<Vec<u8>>) -> Self {
+        let status = response.status().as_u16();
+        let body = String::from_utf8_lossy(response.body());
+        let element = |name: &str| Some(body.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+        let code = token(element("Code"));
+        let header = ["x-cos-request-id", "x-oss-request-id", "x-amz-request-id"]
+            .iter()
+            .find_map(|name| response.headers().get(*name)?.to_str().ok());
+        let mut text = format!("HTTP {status} {code}").trim_end().to_owned();
+        match token(header.or_else(|| element("RequestId"))) {
+            "" => {}
+            id => text += &format!(" (request {id})"),
+        }
+        Self { class: classify(status, code), code: code.into(), text }
+    }
+
+    /// What an operator can do about it.
+    pub fn mend(&self) -> &'static str {
+        match &*self.code {
+            "NoSuchBucket" => "check bucket and region",
+            "InvalidAccessKeyId" | "SignatureDoesNotMatch" => "check access_key, secret_key and region",
+            "RequestTimeTooSkewed" | "Request has expired" => "set this machine's clock",
+            "PublicEndpointForbidden" => "set internal = true, or a custom_domain",
+            "PathStyleDomainForbidden" | "SecondLevelDomainForbidden" => "set kind to cos or oss",
+            "NotImplemented" => "if the server cannot encrypt, set encrypt = false",
+            code if code.contains("Token") => "renew the session token",
+            _ if self.class == Class::Passing => "check the endpoint, the network and tls.ca_file",
+            _ => "check the endpoint, and this key's rights on identity-material/*",
+        }
+    }
+}
+
+impl From<ureq::Error> for Error {
+    fn from(error: ureq::Error) -> Self {
+        Self::new(Class::Passing, error.into_io().to_string())
+    }
+}
+
+/// Lets through only what looks like a code or an id.
+fn token(text: Option<&str>) -> &str {
+    let plausible = |text: &&str| {
+        text.len() <= 80 && text.chars().all(|c| c.is_ascii_alphanumeric() || " -_.=+/".contains(c))
+    };
+    text.filter(plausible).unwrap_or_default()
+}
+
+fn classify(status: u16, code: &str) -> Class {
+    match (status, code) {
+        (413 | 414, _) | (_, "KeyTooLong" | "KeyTooLongError" | "InvalidURI" | "EntityTooLarge") => {
+            Class::Object
+        }
+        (_, "InvalidObjectName" | "XMinioInvalidObjectName") => Class::Object,
+        (400, "RequestTimeout" | "UserNetworkTooSlow" | "IncompleteBody" | "BadDigest" | "InvalidDigest") => {
+            Class::Passing
+        }
+        (408 | 429 | 500 | 502.., _) => Class::Passing,
+        _ => Class::Operator,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_fall_into_the_vendors_three_classes() {
+        for (class, answers) in [
+            (
+                Class::Passing,
+                &[(500, ""), (503, "SlowDown"), (429, ""), (400, "BadDigest"), (400, "UserNetworkTooSlow")],
+            ),
+            (
+                Class::Operator,
+                &[(501, ""), (403, "AccessDenied"), (404, "NoSuchBucket"), (451, ""), (302, "")],
+            ),
+            (
+                Class::Object,
+                &[(400, "KeyTooLong"), (400, "InvalidObjectName"), (400, "InvalidURI"), (413, ""), (414, "")],
+            ),
+        ] {
+            for (status, code) in answers {
+                assert_eq!(classify(*status, code), class, "{status} {code}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_error_reports_status_code_and_request_id_only() {
+        let body = "<Error><Code>SignatureDoesNotMatch</Code><Message>AKID123</Message><RequestId>r1</RequestId></Error>";
+        let response = Response::builder().status(403).body(body.into()).unwrap();
+        assert_eq!(
+            Error::from_response(&response).to_string(),
+            "HTTP 403 SignatureDoesNotMatch (request r1)"
+        );
+    }
+}

@@ -1,0 +1,164 @@
+//! Whether a store is in service, and the thread that probes it back in.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+
+use super::bucket::Bucket;
+use super::error::{Class, Error};
+use super::probe::{Privacy, Probe, Unsafe};
+use crate::config::UploadConfig;
+use crate::observe::metrics::{METRICS, store_label};
+use crate::observe::outage::Outage;
+use crate::support::stop::Backoff;
+
+pub const MIN_GRACE: Duration = Duration::from_millis(250);
+
+pub struct Health {
+    settings: UploadConfig,
+    state: Mutex<State>,
+    changed: Condvar,
+    outage: Outage,
+    up: Gauge,
+    errors: Counter,
+    seconds: Histogram,
+}
+
+struct State {
+    standing: Standing,
+    failures_in_a_row: u32,
+    usual_time: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Unprobed,
+    InService,
+    LeftOut,
+}
+
+impl Health {
+    pub fn new(name: &str, settings: UploadConfig) -> Self {
+        let label = store_label(name);
+        Self {
+            settings,
+            state: Mutex::new(State {
+                standing: Standing::Unprobed,
+                failures_in_a_row: 0,
+                usual_time: Duration::ZERO,
+            }),
+            changed: Condvar::new(),
+            outage: Outage::new(format!("service=store store={name}")),
+            up: METRICS.store_up.get_or_create_owned(&label),
+            errors: METRICS.upload_errors.get_or_create_owned(&label),
+            seconds: METRICS.upload_seconds.get_or_create_owned(&label),
+        }
+    }
+
+    pub fn in_service(&self) -> bool {
+        self.state.lock().standing == Standing::InService
+    }
+
+    pub fn why_left_out(&self) -> String {
+        self.outage.cause().unwrap_or_else(|| "not probed yet".into())
+    }
+
+    pub fn await_first_probe(&self) {
+        self.changed.wait_while(&mut self.state.lock(), |state| state.standing == Standing::Unprobed);
+    }
+
+    /// How long this store is waited for once another has the object.
+    pub fn grace(&self) -> Duration {
+        MIN_GRACE.max(self.state.lock().usual_time * 4)
+    }
+
+    /// Late uploads are timed too, so that a store which is merely slow earns a longer grace.
+    pub fn upload_took(&self, time: Duration) {
+        self.seconds.observe(time.as_secs_f64());
+        let mut state = self.state.lock();
+        state.usual_time = (state.usual_time * 7 + time) / 8;
+    }
+
+    pub fn attempt_ended(&self, result: &Result<(), Error>) {
+        let mut state = self.state.lock();
+        let Err(error) = result else {
+            state.failures_in_a_row = 0;
+            return;
+        };
+        self.errors.inc();
+        if error.class != Class::Object && state.standing == Standing::InService {
+            state.failures_in_a_row += 1;
+            if state.failures_in_a_row >= self.settings.max_failures {
+                self.outage.report(format!(
+                    "left out after {} failed uploads in a row: {error}",
+                    state.failures_in_a_row
+                ));
+                self.set(&mut state, Standing::LeftOut);
+            }
+        }
+    }
+
+    fn set(&self, state: &mut State, standing: Standing) {
+        state.standing = standing;
+        state.failures_in_a_row = 0;
+        self.up.set((standing == Standing::InService).into());
+        self.changed.notify_all();
+    }
+
+    /// Probes at the start, while the store is left out, and at each interval. Never returns.
+    pub fn keep(&self, bucket: &Bucket) {
+        let (probe, mut backoff) = (Probe::new(bucket), Backoff::new());
+        loop {
+            let began = Instant::now();
+            if self.examine(&probe, &bucket.config.name) {
+                let in_service = |state: &mut State| state.standing == Standing::InService;
+                self.changed.wait_while_for(&mut self.state.lock(), in_service, self.settings.probe_interval);
+                // A store that passes probes and fails uploads is taken back ever more slowly.
+                if self.in_service() || began.elapsed() > Duration::from_secs(30) {
+                    backoff.reset();
+                }
+            }
+            std::thread::sleep(backoff.delay().saturating_sub(began.elapsed()));
+        }
+    }
+
+    fn examine(&self, probe: &Probe, name: &str) -> bool {
+        let began = Instant::now();
+        let written = probe.write();
+        let took = began.elapsed();
+        let verdict = written.map(|_| probe.privacy());
+        let mut state = self.state.lock();
+        let trouble = match &verdict {
+            Ok(Ok(privacy)) => {
+                if let Privacy::PublicUrlUnreachable(cause) = privacy {
+                    log::warn!(
+                        "cannot reach the public URL, so its privacy is untested store={name} cause={cause:?}"
+                    );
+                }
+                if state.standing != Standing::InService {
+                    state.usual_time = took;
+                    self.outage.end();
+                    self.set(&mut state, Standing::InService);
+                }
+                None
+            }
+            Ok(Err(danger)) => Some(danger.to_string()),
+            Err(error) => Some(format!("cannot write the probe object: {error}; {}", error.mend())),
+        };
+        // Only failed uploads, or proof that it is public, put a store out of service.
+        let public = matches!(verdict, Ok(Err(Unsafe::Public { .. })));
+        if let Some(trouble) = trouble.as_ref().filter(|_| public || state.standing != Standing::InService) {
+            self.outage.report(trouble);
+            self.set(&mut state, Standing::LeftOut);
+        }
+        drop(state);
+        if verdict.is_ok() {
+            // Write-only credentials leave the probe object behind, which harms nothing.
+            let _ = probe.delete();
+        }
+        trouble.is_none()
+    }
+}

@@ -1,0 +1,92 @@
+//! The probe object: proof that a store takes writes, and that the public cannot read them.
+
+use std::time::{Duration, Instant};
+
+use super::bucket::{Answer, Bucket};
+use super::error::Error;
+use crate::message::key;
+use crate::message::material::Content;
+use crate::support::text::random_id;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Shorter, since on a VM with no way out this wait is spent at every probe.
+const PUBLIC_URL_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Probe<'a> {
+    bucket: &'a Bucket,
+    key: String,
+    content: Content,
+}
+
+pub enum Privacy {
+    Private,
+    /// The endpoint is private, but the public URL gave no clear answer, for this reason.
+    PublicUrlUnreachable(String),
+}
+
+impl<'a> Probe<'a> {
+    /// Each probe has a key of its own, so that one process's delete cannot pass for another's privacy.
+    pub fn new(bucket: &'a Bucket) -> Self {
+        let id = random_id();
+        Self {
+            bucket,
+            key: format!("{}.probe/{id}.json", key::PREFIX),
+            content: Content::new(format!(r#"{{"probe":"{}"}}"#, random_id()).into()),
+        }
+    }
+
+    pub fn write(&self) -> Result<Answer, Error> {
+        self.bucket.put(&self.key, &self.content, Instant::now() + TIMEOUT)
+    }
+
+    /// Whether the store gives back what was written.
+    pub fn read(&self) -> Result<bool, Error> {
+        let found = self.bucket.get(&self.key, Instant::now() + TIMEOUT)?;
+        Ok(found.is_some_and(|found| found.bytes == self.content.bytes))
+    }
+
+    pub fn delete(&self) -> Result<(), Error> {
+        self.bucket.delete(&self.key, Instant::now() + TIMEOUT)
+    }
+
+    /// Asks for the written object with no credentials, at the endpoint and at the public URL.
+    pub fn privacy(&self) -> Result<Privacy, Unsafe> {
+        let config = &self.bucket.config;
+        self.ask(config.endpoint.as_str(), TIMEOUT)?;
+        if config.public_url == config.endpoint {
+            return Ok(Privacy::Private);
+        }
+        match self.ask(config.public_url.as_str(), PUBLIC_URL_TIMEOUT) {
+            Err(Unsafe::Unknown { at, cause }) => Ok(Privacy::PublicUrlUnreachable(format!("{at}: {cause}"))),
+            result => result.map(|()| Privacy::Private),
+        }
+    }
+
+    fn ask(&self, base: &str, timeout: Duration) -> Result<(), Unsafe> {
+        let unknown = |cause| Unsafe::Unknown { at: base.into(), cause };
+        let answer = self
+            .bucket
+            .get_anonymously(&[base, &self.key].concat(), Instant::now() + timeout)
+            .map_err(unknown)?;
+        // A login page also answers 200, so it is the content that tells.
+        if answer.body().windows(self.content.bytes.len()).any(|part| part == self.content.bytes) {
+            return Err(Unsafe::Public { at: base.into() });
+        }
+        match answer.status().as_u16() {
+            408 | 429 | 500.. => Err(unknown(Error::from_response(&answer))),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unsafe {
+    #[error(
+        "anyone can read objects at {at}, so it gets no material; make the bucket private, remove any \
+         public-read policy on identity-material/*, and make any CDN before it ask for a signature"
+    )]
+    Public { at: String },
+    #[error("cannot tell whether {at} is private: {cause}")]
+    Unknown { at: String, cause: Error },
+}

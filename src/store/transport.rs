@@ -1,0 +1,141 @@
+//! The connections under ureq.
+//!
+//! Its own transport looks the host up for each request, and spends several system calls on each
+//! 16 KB of a body. This one looks it up only to connect, and sends a usual request with one call.
+
+use std::fmt;
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use rustls::ClientConnection;
+use ureq::config::Config;
+use ureq::http::Uri;
+use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
+use ureq::unversioned::transport::{
+    Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport,
+};
+use ureq::{Agent, Error};
+
+use crate::support::net::{self, Trust};
+
+/// The most that one TLS record holds.
+const RECORD_BYTES: usize = 16 * 1024;
+const SEND_AT_BYTES: usize = 128 * 1024;
+
+/// An agent that keeps up to `connections` alive, and uses no proxy and follows no redirect: a
+/// redirected PUT becomes a GET, and would report success.
+pub fn agent(trust: &Trust, connections: usize) -> Agent {
+    let config = Agent::config_builder()
+        .proxy(None)
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .max_idle_connections(connections)
+        .max_idle_connections_per_host(connections)
+        .max_idle_age(Duration::from_secs(30))
+        .user_agent(concat!("identity-uploader/", env!("CARGO_PKG_VERSION")))
+        .build();
+    Agent::with_parts(config, Dialer(trust.clone()), ResolveOnConnect)
+}
+
+#[derive(Debug)]
+struct ResolveOnConnect;
+
+impl Resolver for ResolveOnConnect {
+    fn resolve(&self, _: &Uri, _: &Config, _: NextTimeout) -> Result<ResolvedSocketAddrs, Error> {
+        Ok(self.empty())
+    }
+}
+
+#[derive(Debug)]
+struct Dialer(Trust);
+
+impl Connector for Dialer {
+    type Out = Connection;
+
+    fn connect(&self, details: &ConnectionDetails, _: Option<()>) -> Result<Option<Connection>, Error> {
+        let host = details.uri.host().ok_or(Error::HostNotFound)?;
+        let port = details.uri.port_u16().unwrap_or(if details.needs_tls() { 443 } else { 80 });
+        let deadline = deadline(details.timeout);
+        let mut socket = net::connect(host, port, deadline)?;
+        let mut tls =
+            details.needs_tls().then(|| self.0.handshake(host, &mut socket, deadline)).transpose()?;
+        if let Some(tls) = &mut tls {
+            tls.set_buffer_limit(None);
+        }
+        Ok(Some(Connection { socket, tls, unsent: 0, buffers: LazyBuffers::new(RECORD_BYTES, RECORD_BYTES) }))
+    }
+}
+
+/// Every request sets a timeout, so ureq's "never" does not occur.
+fn deadline(timeout: NextTimeout) -> Instant {
+    Instant::now() + (*timeout.after).min(Duration::from_hours(1))
+}
+
+struct Connection {
+    socket: TcpStream,
+    tls: Option<ClientConnection>,
+    /// Bytes that `tls` has encrypted and the socket has not been given.
+    unsent: usize,
+    buffers: LazyBuffers,
+}
+
+impl Connection {
+    fn flush(&mut self, deadline: Instant) -> io::Result<()> {
+        while let Some(tls) = self.tls.as_mut().filter(|tls| tls.wants_write()) {
+            net::until(deadline, "sending the request", || tls.write_tls(&mut self.socket))?;
+        }
+        self.unsent = 0;
+        Ok(())
+    }
+}
+
+impl Transport for Connection {
+    fn buffers(&mut self) -> &mut dyn Buffers {
+        &mut self.buffers
+    }
+
+    fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), Error> {
+        let mut output = &self.buffers.output()[..amount];
+        if let Some(tls) = &mut self.tls {
+            tls.writer().write_all(output)?;
+            self.unsent += amount;
+            if self.unsent >= SEND_AT_BYTES {
+                self.flush(deadline(timeout))?;
+            }
+            return Ok(());
+        }
+        let deadline = deadline(timeout);
+        while !output.is_empty() {
+            output = &output[net::until(deadline, "sending the request", || self.socket.write(output))?..];
+        }
+        Ok(())
+    }
+
+    fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {
+        let deadline = deadline(timeout);
+        self.flush(deadline)?;
+        let input = self.buffers.input_append_buf();
+        let amount = net::until(deadline, "waiting for the answer", || match &mut self.tls {
+            Some(tls) => net::read_tls(tls, &mut self.socket, input),
+            None => self.socket.read(input),
+        })?;
+        self.buffers.input_appended(amount);
+        Ok(amount > 0)
+    }
+
+    /// Asking the kernel proves nothing about the next moment, so a failed request is sent again instead.
+    fn is_open(&mut self) -> bool {
+        true
+    }
+
+    fn is_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.debug_struct("Connection").finish_non_exhaustive()
+    }
+}

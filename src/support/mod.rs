@@ -1,0 +1,7 @@
+//! Small tools that know nothing of identity material.
+
+pub mod lanes;
+pub mod net;
+pub mod stop;
+pub mod text;
+pub mod threads;

@@ -1,0 +1,185 @@
+//! The connection thread: it hands deliveries out, decides what becomes of each, and acks.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender};
+
+use super::Report;
+use super::pool::Job;
+use super::republisher::Copy;
+use crate::broker::subscription::{Next, Subscription};
+use crate::broker::{Broker, Error};
+use crate::config::Config;
+use crate::observe::metrics::METRICS;
+use crate::observe::outage::Outage;
+use crate::observe::vitals::Vitals;
+use crate::pipeline::Pipeline;
+use crate::support::stop::{Backoff, Stop};
+
+/// How often the thread looks up to see whether it should stop or pause.
+const TICK: Duration = Duration::from_millis(250);
+
+/// How long a pause waits for what is in flight.
+const PAUSE_GRACE: Duration = Duration::from_secs(2);
+
+/// Both ends of a channel, so that work from a connection that has ended can be taken back.
+pub type Queue<T> = (Sender<T>, Receiver<T>);
+
+pub struct Intake {
+    pub jobs: Queue<Job>,
+    pub copies: Queue<Copy>,
+    pub config: Config,
+    pub broker: Broker,
+    pub pipeline: Arc<Pipeline>,
+    pub vitals: Arc<Vitals>,
+    pub stop: Stop,
+}
+
+/// The life of one connection. Reports travel on a channel that ends with it, so that none can
+/// ever ack a delivery of the next.
+struct Session<'a, 'b> {
+    intake: &'a Intake,
+    subscription: &'a mut Subscription<'b>,
+    reports: Queue<Report>,
+    /// Deliveries that another thread has yet to report on.
+    handed_out: usize,
+    met_outage: bool,
+}
+
+impl Intake {
+    /// Consumes until a stop is requested. Fails only if the queues do not match the configuration.
+    pub fn run(&self) -> Result<(), Error> {
+        // The queues are made at once, even if an outage keeps intake from starting.
+        if let Err(error @ Error::Mismatch(_)) = self.broker.declare() {
+            return Err(error);
+        }
+        let (outage, pause) = (Outage::new("service=rabbitmq"), Outage::new("intake=paused"));
+        let mut backoff = Backoff::new();
+        while !self.stop.requested() {
+            let began = Instant::now();
+            if let Some(reason) = self.reason_to_pause() {
+                pause.report(&reason);
+                self.vitals.set_idle(Some(format!("paused: {reason}")));
+                self.stop.sleep(Duration::from_secs(1));
+                continue;
+            }
+            pause.end();
+            let result = self.broker.subscribe(
+                &self.config.broker.main.queue,
+                self.config.prefetch(),
+                |subscription| {
+                    outage.end();
+                    self.consume(subscription)
+                },
+            );
+            self.take_back_unstarted();
+            match result {
+                Err(error @ Error::Mismatch(_)) => return Err(error),
+                Err(error) => {
+                    outage.report(&error);
+                    self.vitals.set_idle(Some(error.to_string()));
+                }
+                Ok(()) => {}
+            }
+            if began.elapsed() > Duration::from_secs(10) {
+                backoff.reset();
+            }
+            self.stop.sleep(backoff.delay());
+        }
+        Ok(())
+    }
+
+    fn reason_to_pause(&self) -> Option<String> {
+        let Pipeline { db, stores, .. } = &*self.pipeline;
+        if !db.is_ready()
+            && let Err(error) = db.probe()
+        {
+            return Some(error.to_string());
+        }
+        stores.await_first_probes();
+        stores.outage()
+    }
+
+    fn should_go_on(&self) -> bool {
+        !self.stop.requested() && self.pipeline.db.is_ready() && self.pipeline.stores.outage().is_none()
+    }
+
+    fn consume(&self, subscription: &mut Subscription) -> Result<(), Error> {
+        log::info!("consuming queue={:?}", self.config.broker.main.queue);
+        self.vitals.set_idle(None);
+        let reports = crossbeam_channel::unbounded();
+        let mut session = Session { intake: self, subscription, reports, handed_out: 0, met_outage: false };
+        while !session.met_outage && self.should_go_on() {
+            session.step()?;
+        }
+        let (state, grace) = if self.stop.requested() {
+            ("stopping", self.config.shutdown_grace)
+        } else {
+            ("pausing", PAUSE_GRACE)
+        };
+        self.vitals.set_idle(Some(state.into()));
+        session.wind_down(Instant::now() + grace)
+    }
+
+    /// Keeps memory within one connection's prefetch, and stale copies from being published.
+    fn take_back_unstarted(&self) {
+        self.jobs.1.try_iter().for_each(drop);
+        self.copies.1.try_iter().for_each(drop);
+    }
+}
+
+impl Session<'_, '_> {
+    fn step(&mut self) -> Result<(), Error> {
+        match self.subscription.next(&self.reports.1, TICK)? {
+            Next::Delivery(received) => {
+                self.handed_out += 1;
+                let job = Job { received, reports: self.reports.0.clone() };
+                self.intake.jobs.0.send(job).expect("intake holds a receiver");
+            }
+            Next::Event(report) => self.settle(report)?,
+            Next::Nothing => {}
+        }
+        self.intake.vitals.caught_up_to(self.subscription.oldest_unsettled().unwrap_or_else(Instant::now));
+        Ok(())
+    }
+
+    /// Acts on `first`, and on all reports that have come since.
+    fn settle(&mut self, first: Report) -> Result<(), Error> {
+        let mut acks = Vec::new();
+        for report in std::iter::once(first).chain(self.reports.1.try_iter()) {
+            self.handed_out -= 1;
+            match report {
+                Report::Ack(tag) => acks.push(tag),
+                Report::Failed(tag, failed) => {
+                    let (mut message, failure) = *failed;
+                    let fate = failure.mark(&mut message, self.intake.config.max_retries);
+                    self.handed_out += 1;
+                    let copy = Copy { tag, fate, message, reports: self.reports.0.clone() };
+                    self.intake.copies.0.send(copy).expect("intake holds a receiver");
+                }
+                Report::Requeue(tag) => {
+                    METRICS.count("requeued");
+                    self.subscription.requeue(tag)?;
+                }
+                Report::Outage => {
+                    METRICS.count("requeued");
+                    self.met_outage = true;
+                }
+            }
+        }
+        self.subscription.ack(&acks)
+    }
+
+    /// Finishes what has been started. The rest returns to the queue, once, when the connection closes.
+    fn wind_down(&mut self, deadline: Instant) -> Result<(), Error> {
+        self.handed_out -= self.intake.jobs.1.try_iter().count();
+        self.subscription.cancel()?;
+        while self.handed_out > 0
+            && let Ok(report) = self.reports.1.recv_deadline(deadline)
+        {
+            self.settle(report)?;
+        }
+        Ok(())
+    }
+}

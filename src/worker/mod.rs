@@ -1,0 +1,121 @@
+//! `run`: the threads of the worker, and their life from start to shutdown.
+
+mod intake;
+mod pool;
+mod republisher;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+use sd_notify::NotifyState;
+
+use self::intake::Intake;
+use crate::broker::subscription::Tag;
+use crate::broker::{self, Broker};
+use crate::config::Config;
+use crate::db::Db;
+use crate::duties;
+use crate::message::Message;
+use crate::message::outcome::Failure;
+use crate::observe::http;
+use crate::observe::vitals::{Vitals, notify};
+use crate::pipeline::Pipeline;
+use crate::support::stop::Stop;
+use crate::support::threads;
+
+/// Time after the grace period for the last acks to leave and the connections to close.
+const CLOSING_TIME: Duration = Duration::from_secs(3);
+
+/// How long `/healthz` gets to say why, before a wedged process exits.
+const WEDGED_EXIT_AFTER: Duration = Duration::from_secs(5);
+
+/// What the connection thread is told about a delivery that it handed out.
+enum Report {
+    /// It is safe: stored, or copied to another queue.
+    Ack(Tag),
+    Failed(Tag, Box<(Message, Failure)>),
+    /// Its copy was not confirmed.
+    Requeue(Tag),
+    /// It met an outage, and stays unsettled until intake pauses.
+    Outage,
+}
+
+pub fn run(config: &Config) -> anyhow::Result<()> {
+    let stop = stop_on_signals()?;
+    let vitals = Arc::new(Vitals::new());
+    if let Some(address) = config.listen {
+        http::serve(address, vitals.clone())?;
+    }
+    let (broker, pipeline) = (Broker::new(config), Arc::new(Pipeline::start(config, Db::new(config))));
+    let intake = Intake {
+        jobs: pool::start(config, &pipeline),
+        copies: republisher::start(&broker, &pipeline.db),
+        config: config.clone(),
+        broker,
+        pipeline: pipeline.clone(),
+        vitals: vitals.clone(),
+        stop: stop.clone(),
+    };
+    // Each thread that must end in good order holds a sender.
+    let (alive, ended) = crossbeam_channel::unbounded();
+    duties::start(config, &pipeline, &stop, &alive);
+    threads::spawn("intake", move || _ = alive.send(intake.run()));
+    log::info!(
+        "started version={} threads={} prefetch={}",
+        env!("CARGO_PKG_VERSION"),
+        config.threads,
+        config.prefetch()
+    );
+    notify(NotifyState::Ready);
+
+    supervise(&stop, &vitals, &pipeline.db, &ended)?;
+
+    notify(NotifyState::Stopping);
+    let deadline = Instant::now() + config.shutdown_grace;
+    while ended.recv_deadline(deadline + CLOSING_TIME).is_ok() {}
+    pipeline.stores.settle(deadline);
+    log::info!("stopped");
+    Ok(())
+}
+
+fn stop_on_signals() -> anyhow::Result<Stop> {
+    let stop = Stop::default();
+    let handle = stop.clone();
+    ctrlc::set_handler(move || {
+        if handle.requested() {
+            log::warn!("exiting at once; what was in flight returns to the queue");
+            std::process::exit(1);
+        }
+        log::info!("stopping; a second signal exits at once");
+        handle.request();
+    })?;
+    Ok(stop)
+}
+
+/// Feeds the watchdog until a stop is requested. Fails if only a new process can help.
+fn supervise(
+    stop: &Stop,
+    vitals: &Vitals,
+    db: &Db,
+    ended: &Receiver<Result<(), broker::Error>>,
+) -> anyhow::Result<()> {
+    let mut last_well = Instant::now();
+    while !stop.requested() {
+        vitals.set_wedged(db.is_wedged().then(|| "every PostgreSQL connection hangs".into()));
+        match vitals.wedged_because() {
+            None => {
+                last_well = Instant::now();
+                notify(NotifyState::Watchdog);
+            }
+            Some(reason) if last_well.elapsed() > WEDGED_EXIT_AFTER => bail!("wedged: {reason}"),
+            Some(_) => {}
+        }
+        match ended.recv_timeout(Duration::from_millis(500)) {
+            Ok(result) => result?,
+            Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {}
+        }
+    }
+    Ok(())
+}
