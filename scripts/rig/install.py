@@ -1,0 +1,38 @@
+"""Fetches programs from conda-forge into the cache, with nothing but Python."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+CACHE = Path(os.environ["IDENTITY_UPLOADER_CACHE"])
+
+
+def programs(*packages: str) -> Path:
+    """The folder that holds the programs of these packages."""
+    prefix = CACHE / "+".join(packages).replace("=", "-")
+    with FileLock(CACHE / "install.lock"):
+        if not (prefix / "installed").exists():
+            print(f"Installing {', '.join(packages)} into {CACHE}", file=sys.stderr)
+            # In a process of its own, since the installer leaves threads behind.
+            subprocess.run([sys.executable, "-m", __name__, prefix, *packages], check=True)
+            (prefix / "installed").touch()
+    return prefix / "bin"
+
+
+async def _install(prefix: Path, packages: list[str]) -> None:
+    import rattler
+
+    gateway = rattler.Gateway(cache_dir=CACHE / "index")
+    records = await rattler.solve(
+        ["conda-forge"], packages, gateway=gateway, virtual_packages=rattler.VirtualPackage.detect()
+    )
+    await rattler.install(records, prefix, cache_dir=CACHE / "packages", show_progress=False)
+
+
+if __name__ == "__main__":
+    asyncio.run(_install(Path(sys.argv[1]), sys.argv[2:]))
+    os._exit(0)  # Those threads can crash the interpreter as it shuts down.

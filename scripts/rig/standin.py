@@ -1,0 +1,178 @@
+"""A stand-in for a bucket, for what MinIO cannot do: fail on demand, and keep COS's and OSS's rules."""
+
+import base64
+import hashlib
+import socket
+import ssl
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass
+from email.utils import formatdate
+from urllib.parse import quote, unquote
+
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+
+from .proxy import Listener
+from .servers import ACCESS_KEY, SECRET_KEY, STORE_DOMAIN, Certificates
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    headers: dict[str, str]
+    body: bytes
+
+
+@dataclass(frozen=True)
+class Vendor:
+    bucket: str
+    region: str
+    path_style_error: str
+    digest_error: str
+    longest_key: int
+
+
+VENDORS = {
+    "cos": Vendor("material-1250000000", "ap-guangzhou", "PathStyleDomainForbidden", "BadDigest", 850),
+    "oss": Vendor("material", "cn-hangzhou", "SecondLevelDomainForbidden", "InvalidDigest", 1023),
+}
+
+FAULTS = {"503": (503, "ServiceUnavailable"), "403": (403, "AccessDenied"), "302": (302, "Found")}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, code: str) -> None:
+        self.status, self.code = status, code
+
+
+class StandIn(Listener):
+    """As kind `cos` or `oss` it checks signatures and that vendor's rules. As `s3` it is merely cheap."""
+
+    def __init__(self, certificates: Certificates, kind: str = "s3") -> None:
+        self.kind, self.vendor = kind, VENDORS.get(kind)
+        self.objects: dict[str, bytes] = {}
+        self.puts: Counter[str] = Counter()
+        self.last_put: Request | None = None
+        self.secret_key = SECRET_KEY
+        self.mode = "ok"  # Or "hang", "reset", or one of FAULTS.
+        self.spare_probes = False  # Whether the probe object escapes the mode.
+        self.delay = 0.0
+        self.keep_bodies = True
+        self.clock_skew = 0
+        self.hold = threading.Event()  # While clear, a PUT of material waits, and then lands.
+        self.hold.set()
+        self.held = 0
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._tls.load_cert_chain(certificates.chain, certificates.key)
+        super().__init__()
+
+    def settings(self) -> dict[str, object]:
+        host = STORE_DOMAIN if self.vendor else "127.0.0.1"
+        place = (
+            {"bucket": self.vendor.bucket, "region": self.vendor.region}
+            if self.vendor
+            else {"bucket": "material"}
+        )
+        return {"kind": self.kind, "endpoint": f"https://{host}:{self.port}", **place}
+
+    def url_of(self, key: str) -> str:
+        if self.vendor:
+            return f"https://{self.vendor.bucket}.{STORE_DOMAIN}:{self.port}/{quote(key)}"
+        return f"https://127.0.0.1:{self.port}/material/{quote(key)}"
+
+    def get(self, key: str) -> bytes | None:
+        return self.objects.get(key)
+
+    def serve(self, connection: socket.socket) -> None:
+        with self._tls.wrap_socket(connection, server_side=True) as tls, tls.makefile("rb") as reader:
+            while line := reader.readline():
+                method, path, _ = line.decode().split()
+                fields = (
+                    field.decode().split(":", 1) for field in iter(lambda: reader.readline().strip(), b"")
+                )
+                headers = {name.lower(): value.strip() for name, value in fields}
+                request = Request(method, path, headers, reader.read(int(headers.get("content-length", 0))))
+                mode = "ok" if self.spare_probes and "/.probe/" in path else self.mode
+                if mode == "hang":
+                    reader.read()
+                if mode in ("hang", "reset") or len(request.body) < int(headers.get("content-length", 0)):
+                    return
+                tls.sendall(self._respond(request, mode))
+
+    def _respond(self, request: Request, mode: str) -> bytes:
+        headers = {"Date": formatdate(time.time() + self.clock_skew, usegmt=True)}
+        headers[f"x-{self.kind if self.vendor else 'amz'}-request-id"] = "request-1"
+        time.sleep(self.delay)
+        try:
+            if mode in FAULTS:
+                headers["Location"] = self.url_of("elsewhere")
+                raise Refusal(*FAULTS[mode])
+            status, body = 200, self._act(request, self._key(request))
+            headers |= {
+                name: value for name, value in request.headers.items() if name.endswith("-encryption")
+            }
+        except Refusal as refusal:
+            # Like the real ones, it echoes what must not reach a log.
+            echo = request.headers.get("authorization")
+            status, body = (
+                refusal.status,
+                f"<Error><Code>{refusal.code}</Code><Message>{echo}</Message></Error>".encode(),
+            )
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        return f"HTTP/1.1 {status} -\r\n{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+    def _key(self, request: Request) -> str:
+        if "authorization" not in request.headers:
+            raise Refusal(403, "AccessDenied")
+        if not self.vendor:
+            return unquote(request.path).removeprefix("/material/")
+        key = unquote(request.path[1:].replace("+", " "))
+        self._enforce(self.vendor, request, key)
+        return key
+
+    def _enforce(self, vendor: Vendor, request: Request, key: str) -> None:
+        headers = request.headers
+        if not headers["host"].startswith(f"{vendor.bucket}."):
+            raise Refusal(403, vendor.path_style_error)
+        if not headers["authorization"].endswith(f"Signature={self._signature(vendor, request, key)}"):
+            raise Refusal(403, "SignatureDoesNotMatch")
+        if len(key.encode()) > vendor.longest_key:
+            raise Refusal(400, "KeyTooLong")
+        if request.method == "PUT":
+            if "content-length" not in headers or {
+                "transfer-encoding",
+                "content-encoding",
+                "if-none-match",
+            } & {*headers}:
+                raise Refusal(400, "NotImplemented")
+            if headers.get("content-md5") != base64.b64encode(hashlib.md5(request.body).digest()).decode():
+                raise Refusal(400, vendor.digest_error)
+
+    def _signature(self, vendor: Vendor, request: Request, key: str) -> str:
+        """What botocore makes of the same request."""
+        names = request.headers["authorization"].split("SignedHeaders=")[1].split(",")[0].split(";")
+        signed = {name: request.headers[name] for name in names}
+        copy = AWSRequest(request.method, f"https://{request.headers['host']}/{quote(key)}", signed)
+        copy.context["timestamp"] = request.headers["x-amz-date"]
+        signer = S3SigV4Auth(Credentials(ACCESS_KEY, self.secret_key), "s3", vendor.region)
+        return str(signer.signature(signer.string_to_sign(copy, signer.canonical_request(copy)), copy))
+
+    def _act(self, request: Request, key: str) -> bytes:
+        if request.method == "PUT":
+            if "/.probe/" not in key:
+                self.held += not self.hold.is_set()
+                self.hold.wait()
+                self.puts[key] += 1
+                self.last_put = request
+            self.objects[key] = request.body if self.keep_bodies else b""
+        elif request.method == "DELETE":
+            self.objects.pop(key, None)
+        elif (found := self.objects.get(key)) is not None:
+            return found
+        else:
+            raise Refusal(404, "NoSuchKey")
+        return b""
