@@ -14,7 +14,7 @@ use crate::config::urls::AmqpUrl;
 use crate::support::{net, threads};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-const CALL_TIMEOUT: Duration = Duration::from_secs(15);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const HEARTBEAT_SECONDS: u16 = 15;
 

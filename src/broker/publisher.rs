@@ -145,7 +145,9 @@ impl Session {
                     Ok(confirm) => self.note(confirm, &mut awaited, results),
                     // The channel is gone, and only a call on it says why.
                     Err(_) => {
-                        return channel.enable_publisher_confirms().and(Err(amiquip::Error::EventLoopDropped));
+                        return channel
+                            .enable_publisher_confirms()
+                            .and(Err(amiquip::Error::EventLoopDropped));
                     }
                 }
             }

@@ -89,11 +89,7 @@ impl Bucket {
             Err(error)
                 if error.class != Class::Object && error.code != NO_SUCH_KEY && Instant::now() < deadline =>
             {
-                if error.class == Class::Operator {
-                    self.signer.forget_keys();
-                }
-                let route = if error.code.is_empty() { Route::New } else { Route::Kept };
-                self.attempt(method, key, content, route, deadline)
+                self.attempt(method, key, content, Route::New, deadline)
             }
             result => result,
         }
@@ -121,7 +117,14 @@ impl Bucket {
             Some(content) => self.send(request.body(&content.bytes[..]), route, deadline)?,
             None => self.send(request.body(()), route, deadline)?,
         };
-        if answer.status().is_success() { Ok(answer) } else { Err(Error::from_response(&answer)) }
+        if answer.status().is_success() {
+            return Ok(answer);
+        }
+        let error = Error::from_response(&answer);
+        if error.class == Class::Operator && error.code != NO_SUCH_KEY {
+            self.signer.forget_keys();
+        }
+        Err(error)
     }
 
     fn send(
