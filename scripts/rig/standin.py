@@ -60,6 +60,7 @@ class StandIn(Listener):
         self.secret_key = SECRET_KEY
         self.mode = "ok"  # Or "hang", "reset", or one of FAULTS.
         self.spare_probes = False  # Whether the probe object escapes the mode.
+        self.public = False
         self.delay = 0.0
         self.keep_bodies = True
         self.clock_skew = 0
@@ -126,12 +127,12 @@ class StandIn(Listener):
         return f"HTTP/1.1 {status} -\r\n{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
     def _key(self, request: Request) -> str:
+        key = unquote(request.path.replace("+", " ")).removeprefix("/" if self.vendor else "/material/")
         if "authorization" not in request.headers:
-            raise Refusal(403, "AccessDenied")
-        if not self.vendor:
-            return unquote(request.path).removeprefix("/material/")
-        key = unquote(request.path[1:].replace("+", " "))
-        self._enforce(self.vendor, request, key)
+            if not (self.public and request.method == "GET"):
+                raise Refusal(403, "AccessDenied")
+        elif self.vendor:
+            self._enforce(self.vendor, request, key)
         return key
 
     def _enforce(self, vendor: Vendor, request: Request, key: str) -> None:

@@ -1,0 +1,103 @@
+"""The parts of scripts/soak that are too long for the test suite."""
+
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import pika
+import psutil
+
+from . import servers
+from .app import MAIN, Verification
+from .faults import FaultTest
+from .process import succeeds, wait_for
+from .world import ROOT, World, build
+
+
+def faults(stack: servers.Stack) -> bool:
+    with World(stack, build("--release")) as world:
+        began, seed = time.monotonic(), int(os.environ.get("SEED", 1))
+        figures = FaultTest(world, seed, messages=100_000).run(faults=220)
+        print(f"seed {seed}, {time.monotonic() - began:.0f} s: {figures}")
+        print(
+            "dead letters:", world.app.sql("SELECT reason, count(*) FROM identity_uploader_held GROUP BY 1")
+        )
+        return not figures.lost
+
+
+def sabotage(stack: servers.Stack) -> bool:
+    """The fault test must catch a worker that acks each delivery as it arrives."""
+    source = stack.folder / "sabotaged"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns("target", ".git"))
+    intake, line = source / "src/worker/intake.rs", "Next::Delivery(received) => {"
+    if line not in intake.read_text():
+        raise RuntimeError(f"{line} is no longer in {intake.name}")
+    intake.write_text(intake.read_text().replace(line, line + "self.subscription.ack(&[received.tag])?;"))
+    os.environ.pop("IDENTITY_UPLOADER", None)
+    with World(stack, build("--target-dir", str(ROOT / "target/sabotaged"), source=source)) as world:
+        figures = FaultTest(world, seed=1, messages=5000).run(faults=22, patience=45)
+        print(f"acking early lost {len(figures.lost)} of 5000 messages")
+        return bool(figures.lost)
+
+
+def memory(stack: servers.Stack) -> bool:
+    """Resident memory after each 20,000 of 200,000 messages, with a reconnect before each."""
+    with World(stack, build("--release")) as world:
+        for store in world.stand_ins():
+            store.keep_bodies = False
+        proxy, worker, megabytes = world.proxy_broker(), world.start(), []
+        for part in range(10):
+            world.app.send(*(Verification(f"c{part}-{n}", size=2048) for n in range(20_000)))
+            proxy.cut()
+            wait_for("the URLs", lambda: world.app.urls() == 20_000 * (len(megabytes) + 1), 600, every=1)
+            megabytes.append(round(psutil.Process(worker.pid).memory_info().rss / 1e6, 1))
+        print("MB:", megabytes)
+        return max(megabytes) < 1.15 * megabytes[1]
+
+
+def cluster(stack: servers.Stack) -> bool:
+    """Two instances on three nodes, of which the one that leads the queues is killed under load."""
+    nodes = [stack.broker, stack.add_broker(), stack.add_broker()]
+    for node in nodes[1:]:
+        node.start()
+        for command in (["stop_app"], ["join_cluster", nodes[0].node], ["start_app"]):
+            node.ctl(*command)
+    with World(stack, build("--release")) as world:
+        world.settings["rabbitmq"] = {"url": [node.url for node in nodes], "queue_type": "quorum"}
+        for store in world.stand_ins():
+            store.delay = 0.1
+        workers, app = [world.start(), world.start()], world.app
+
+        def leader(asked: servers.RabbitMq) -> str:
+            rows = asked.ctl("list_queues", "name", "leader").splitlines()
+            return next(row.split()[1] for row in rows if row.startswith(f"{MAIN}\t"))
+
+        app.add_rows(many := [Verification(f"c{n}", size=2048) for n in range(10_000)])
+        (doomed,) = (node for node in nodes if node.node == leader(nodes[0]))
+        app.disconnect()
+        app.broker = next(node for node in nodes if node is not doomed)
+        app.flood(one.body for one in many[:9000])
+        done_before = app.urls()
+        doomed.kill()
+        for one in many[9000:]:
+            wait_for(
+                "a confirm",
+                lambda body=one.body: succeeds(lambda: app.publish(body), pika.exceptions.AMQPError),
+            )  # type: ignore[misc]
+        world.wait_until_stored(*many)
+        print(f"killed the leader {doomed.node} after {done_before} of 10000; {leader(app.broker)} took over")
+        print("stored by each instance:", [worker.count("stored") for worker in workers])
+        return done_before < 9000 and not world.held("dead")
+
+
+if __name__ == "__main__":
+    servers.exit_on_signals()
+    parts = {part.__name__: part for part in (faults, sabotage, memory, cluster)}
+    if sys.argv[1] not in parts:
+        sys.exit(f"{Path(sys.argv[0]).stem}: no part is named {sys.argv[1]}")
+    with servers.stack(minios=0) as running:
+        passed = parts[sys.argv[1]](running)
+    print("passed" if passed else "FAILED")
+    sys.exit(not passed)

@@ -1,0 +1,93 @@
+"""A mistake in the configuration names the file, the key and the mend, and exits 2."""
+
+import os
+import subprocess
+
+import pytest
+
+GOOD = """
+[rabbitmq]
+url = "amqp://app:hunter2@127.0.0.1:1"
+[postgres]
+url = "postgres://app:hunter2@127.0.0.1:1/app"
+[[store]]
+name = "a"
+kind = "s3"
+endpoint = "http://127.0.0.1:1"
+bucket = "b"
+access_key = "k"
+secret_key = "hunter2"
+"""
+
+
+def migrate(binary, tmp_path, text):
+    """`migrate` loads the whole file, and then tries only PostgreSQL."""
+    (tmp_path / "my.toml").write_bytes(text.encode())
+    result = subprocess.run(
+        [binary, "--config", "my.toml", "migrate"], cwd=tmp_path, capture_output=True, text=True
+    )
+    return result.returncode, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key", "mend"),
+    [
+        ("[rabbitmq]", "[worker]\nthread = 4\n[rabbitmq]", "worker.thread (line 3)", "`threads`"),
+        ("[rabbitmq]", "[worker]\nthreads = 0\n[rabbitmq]", "worker.threads", "from 1 to 4096"),
+        ("[rabbitmq]", "[rabbitmq]\nqueue_type = 'lazy'", "rabbitmq.queue_type", "`classic` or `quorum`"),
+        ("[rabbitmq]", f"[rabbitmq]\nqueue = '{'q' * 256}'", "rabbitmq.queue", "255 bytes"),
+        ("[rabbitmq]", "[tls]\nca_file = 'my.toml'\n[rabbitmq]", "tls.ca_file", "no PEM certificate"),
+        ("amqp://", "http://", "rabbitmq.url", "write amqp://"),
+        ("1/app", "1/app?sslmode=yes", "postgres.url", "verify-full"),
+        ('secret_key = "hunter2"', 'secret_key = "hunter2', "line 12", "not TOML"),
+        ('secret_key = "hunter2"', "secret_key = 2077", "store[0].secret_key", "write a string"),
+        (
+            'secret_key = "hunter2"',
+            'secret_key = "${UNSET_NAME}"',
+            "store[0].secret_key",
+            "UNSET_NAME is not set",
+        ),
+        (
+            'secret_key = "hunter2"',
+            'secret_key_file = "none"',
+            "store[0].secret_key_file",
+            "cannot read none",
+        ),
+        ('secret_key = "hunter2"', "", "store[0].secret_key", "add this key"),
+        ('bucket = "b"', "", "store[0]", "add the key `bucket`"),
+        ("[[store]]", "[store]", "store", "[[store]]"),
+        ("http://127.0.0.1:1", "http://s3.invalid", "store[0].endpoint", "allow_http = true"),
+        ('kind = "s3"', 'kind = "cos"\nregion = "r"', "store[0].bucket", "APPID"),
+    ],
+)
+def test_a_mistake_is_named_with_its_mend(binary, tmp_path, old, new, key, mend):
+    status, error = migrate(binary, tmp_path, GOOD.replace(old, new))
+    assert status == 2
+    assert f"my.toml: {key}" in error and mend in error
+    assert "hunter2" not in error and "2077" not in error.split("]", 1)[1]
+
+
+def test_a_file_saved_on_windows_reads_the_same(binary, tmp_path, monkeypatch):
+    monkeypatch.setitem(os.environ, "PORT", "1")
+    status, error = migrate(
+        binary, tmp_path, "\ufeff" + GOOD.replace("\n", "\r\n").replace(":1/", ":${PORT}/")
+    )
+    assert status == 1 and "Connection refused" in error
+
+
+def test_a_missing_file_is_named(binary, tmp_path):
+    result = subprocess.run([binary, "run"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 2 and "config.toml: No such file" in result.stderr
+
+
+COMMANDS = "run,check,status,show,fetch,verify,erase,publish,migrate,completions,dlq,backlog"
+SUBCOMMANDS = "dlq list,dlq show,dlq replay,dlq discard,backlog park,backlog process,backlog release"
+
+
+def test_each_command_has_an_example_and_completions(binary):
+    for command in f"{COMMANDS},{SUBCOMMANDS}".split(","):
+        assert "Example: identity-uploader" in subprocess.check_output(
+            [binary, *command.split(), "--help"], text=True
+        )
+    assert "backlog" in subprocess.check_output([binary, "completions", "bash"], text=True)
+    assert subprocess.check_output([binary, "--version"], text=True).startswith("identity-uploader ")

@@ -1,0 +1,103 @@
+"""`dlq list`, `show`, `replay` and `discard`."""
+
+import pytest
+
+from rig.app import DEAD_KEY, MAIN, RETRY_COUNT, Verification
+from rig.process import wait_for
+from support import as_spring_stored, batch
+
+
+@pytest.fixture
+def dead(world, app):
+    """Three dead letters, in this order, and no worker."""
+    worker, bodies = (
+        world.start(),
+        [Verification("c1", "张三").body, Verification("c2", "a\x1b[2Jb").body, b"not json"],
+    )
+    for count, body in enumerate(bodies, 1):
+        app.publish(body, headers={RETRY_COUNT: 3})
+        letters = world.wait_for_dead(count)
+    worker.stop()
+    return letters
+
+
+def listed(world, *filters):
+    return [row["certify_id"] for row in world.json("dlq", "list", *filters)]
+
+
+def test_list_filters_and_shows_no_material(world, app, dead):
+    app.sql("UPDATE identity_uploader_held SET held_at = '2020-01-01 12:00Z' WHERE certify_id = 'c1'")
+    assert listed(world) == ["c1", "c2", None]
+    assert listed(world, "--reason", "row_missing") == ["c1", "c2"]
+    assert listed(world, "--username", "张三") == listed(world, "--until", "2020-01-02") == ["c1"]
+    assert (
+        listed(world, "--since", "1h")
+        == listed(world, "--since", "2020-01-01T20:00:01+08:00")
+        == ["c2", None]
+    )
+
+    table = world.run("dlq", "list").stdout + world.run("dlq", "show", dead[0].id).stdout
+    assert b"\x1b" not in table and b"FEATURE_FACE" not in table
+    assert world.run("dlq", "show", dead[0].id, "--body").stdout == dead[0].body
+
+
+def test_replay_sends_only_what_is_chosen_with_a_fresh_count(world, app, dead):
+    world.run("dlq", "replay", status=2)
+    world.run("dlq", "replay", dead[0].id, 999, status=1)
+    assert len(world.json("dlq", "replay", "--all", "--dry-run")) == 3
+    assert app.depth() == 0
+
+    assert world.json("dlq", "replay", dead[0].id) == [{"sent": 1, "refused": 0}]
+    _, properties, body = app.channel.basic_get(MAIN, auto_ack=True)
+    assert body == dead[0].body and RETRY_COUNT not in properties.headers
+    assert listed(world) == ["c2", None]
+
+
+def test_discard_asks_first(world, dead):
+    world.run("dlq", "discard", "--all", status=2)
+    world.run("dlq", "discard", "--all", stdin=b"n\n", status=1)
+    assert len(listed(world)) == 3
+    world.run("dlq", "discard", "--reason", "not_json", stdin=b"y\n")
+    assert world.json("dlq", "discard", "--all", "--yes") == [{"discarded": 2}]
+
+
+def test_what_dies_again_during_its_replay_is_still_kept(world, app):
+    world.start()
+    app.flood(b"not json %d" % number for number in range(500))
+    before = {letter.body for letter in world.wait_for_dead(500)}
+
+    assert world.json("dlq", "replay", "--all") == [{"sent": 500, "refused": 0}]
+    assert {letter.body for letter in world.wait_for_dead(500)} == before
+
+
+def test_a_replay_killed_halfway_loses_nothing(world, app):
+    world.stand_ins()
+    world.start()
+    app.add_rows(many := batch(200))
+    for one in many:
+        app.publish(one.body, key=DEAD_KEY)
+    world.wait_for_dead(200)
+    replay = world.spawn("dlq", "replay", "--all", "--rate", 20)
+    wait_for("progress", app.urls)
+    replay.kill()
+
+    assert world.held("dead")
+    world.run("dlq", "replay", "--all")
+    world.wait_until_stored(*many)
+
+
+def test_replace_asks_and_then_prefers_the_dead_letter(world, app):
+    world.settings["upload"]["timeout_ms"] = world.settings["postgres"]["timeout_ms"] = 1500
+    world.start()
+    app.send(first := Verification("c1"))
+    as_spring_stored(world, old := Verification("c2"), world.stores)
+    world.wait_until_stored(first)
+    rivals = [Verification("c1", variant=1), Verification("c2", variant=1)]
+    app.flood(rival.body for rival in rivals)
+    world.wait_for_dead(2)
+
+    world.run("dlq", "replay", "--all", "--replace", status=2)
+    assert world.in_every_store(first) and world.in_every_store(old)
+    world.run("dlq", "replay", "--all", "--replace", "--yes")
+    world.wait_until_stored(*rivals)
+    world.run("verify")
