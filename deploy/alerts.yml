@@ -1,0 +1,32 @@
+# Prometheus alert rules, for a scrape job named identity-uploader. docs/operations.md has the remedies.
+groups:
+  - name: identity-uploader
+    rules:
+      - alert: IdentityUploaderDown
+        expr: up{job="identity-uploader"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: The worker does not answer. Read its log and its exit status. }
+      - alert: IdentityUploaderPaused
+        expr: identity_uploader_paused == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: The worker is not consuming. /readyz says why. }
+      - alert: IdentityUploaderStoreLeftOut
+        expr: identity_uploader_store_up == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "Store {{ $labels.store }} gets no uploads. Run check." }
+      - alert: IdentityUploaderCopiesOwed
+        expr: max by (store) (min_over_time(identity_uploader_owed_copies[1h])) > 0
+        labels: { severity: warning }
+        annotations: { summary: "Store {{ $labels.store }} has lacked copies for an hour. Run status." }
+      - alert: IdentityUploaderDeadLetters
+        expr: max(identity_uploader_dead_letters) > 0
+        labels: { severity: warning }
+        annotations: { summary: Dead letters wait for a person. Run dlq list. }
+      - alert: IdentityUploaderOutboxLag
+        expr: max(identity_uploader_outbox_lag_seconds) > 300
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: Outbox rows are not arriving. Run status. }
