@@ -60,7 +60,7 @@ pub fn run(config: &Config, out: &mut Output) -> anyhow::Result<Finding> {
     broker(config, &mut report);
     database(config, &mut report);
     for store in &config.stores {
-        bucket(&Bucket::new(store, &config.trust, 1), &mut report);
+        bucket(&Bucket::new(store, &config.trust), &mut report);
     }
     out.rows(&report.0)?;
     Ok(Finding::when(report.0.iter().any(|row| row["result"] == "FAIL")))

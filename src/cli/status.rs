@@ -22,7 +22,7 @@ pub fn run(config: &Config, out: &mut Output) -> anyhow::Result<Finding> {
         let stores: Vec<_> = config
             .stores
             .iter()
-            .map(|store| scope.spawn(|| Bucket::new(store, &config.trust, 1).ping()))
+            .map(|store| scope.spawn(|| Bucket::new(store, &config.trust).ping()))
             .collect();
         let stores: Vec<_> = stores.into_iter().map(joined).collect();
         (joined(queues), joined(tables), stores)

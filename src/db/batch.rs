@@ -18,8 +18,8 @@ pub trait Request: Clone + Send + 'static {
 
     fn certify_id(&self) -> &str;
 
-    /// Answers each of `batch`, in order. No two have the same id. `touch` ends a `SET` on the row.
-    fn run(tx: &mut Tx, batch: &[Self], touch: &str) -> Result<Vec<Self::Answer>, Error>;
+    /// Answers each of `batch`, in order.
+    fn run(tx: &mut Tx, batch: &[Self], has_updated_at: bool) -> Result<Vec<Self::Answer>, Error>;
 }
 
 type Waiting<R> = (R, Arc<Mailbox<Result<<R as Request>::Answer, Error>>>);
@@ -57,15 +57,9 @@ impl<R: Request> Batcher<R> {
         if busy {
             std::thread::sleep(LINGER);
         }
-        let mut queue = self.queue.lock();
-        let mut waiting = std::mem::take(&mut *queue);
-        // One order for all instances avoids deadlocks. A repeated id waits for the next batch.
-        waiting.sort_by(|a, b| a.0.certify_id().cmp(b.0.certify_id()));
-        let mut batch: Vec<Waiting<R>> = Vec::with_capacity(waiting.len());
-        for item in waiting {
-            let repeated = batch.last().is_some_and(|last| last.0.certify_id() == item.0.certify_id());
-            if repeated { queue.push(item) } else { batch.push(item) }
-        }
+        let mut batch = std::mem::take(&mut *self.queue.lock());
+        // One order for all instances avoids deadlocks.
+        batch.sort_by(|a, b| a.0.certify_id().cmp(b.0.certify_id()));
         batch
     }
 }
@@ -87,9 +81,10 @@ fn run_or_halve<R: Request>(
     first_try: bool,
     answers: &mut Vec<Result<R::Answer, Error>>,
 ) -> Result<(), Error> {
-    let touch = db.ready.lock().ok_or_else(|| Error::Unavailable("it has not recovered yet".into()))?;
+    let has_updated_at =
+        db.ready.lock().ok_or_else(|| Error::Unavailable("it has not recovered yet".into()))?;
     let batch = requests.to_vec();
-    match db.transaction(move |tx| R::run(tx, &batch, touch)) {
+    match db.transaction(move |tx| R::run(tx, &batch, has_updated_at)) {
         Ok(all) => answers.extend(all.into_iter().map(Ok)),
         Err(outage @ Error::Unavailable(_)) => return Err(outage),
         Err(refusal) if requests.len() == 1 && !first_try => answers.push(Err(refusal)),

@@ -9,7 +9,8 @@ use super::{Db, Error};
 /// Keeps an erase from marking anything until this transaction ends, so that a message being
 /// held is either refused or seen.
 pub(super) fn hold_off(tx: &mut Tx) -> Result<(), Error> {
-    tx.script("SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock_shared(hashtext('identity-uploader erase'))")
+    tx.wait_for_locks()?;
+    tx.script("SELECT pg_advisory_xact_lock_shared(hashtext('identity-uploader erase'))")
 }
 
 /// A person's verifications. An id that only their held messages or `also_named` mention counts
@@ -39,7 +40,8 @@ pub fn mark(db: &Db, targets: &[Verification]) -> Result<Duration, Error> {
     let (usernames, keys) =
         (column(targets, |target| target.username.clone()), column(targets, Verification::key));
     db.transaction(move |tx| {
-        tx.script("SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock(hashtext('identity-uploader erase'))")?;
+        tx.wait_for_locks()?;
+ tx.script("SELECT pg_advisory_xact_lock(hashtext('identity-uploader erase'))")?;
         let row = tx.query_one(
             "WITH marked AS (
                  INSERT INTO identity_uploader_ledger AS l (certify_id, username, object_key, erased)
@@ -63,7 +65,7 @@ pub fn delete_held(db: &Db, ids: Vec<String>, username: Option<String>) -> Resul
 }
 
 pub fn clear_urls(db: &Db, ids: Vec<String>) -> Result<(), Error> {
-    db.transaction(move |tx| verification::clear_urls(tx, ids))
+    db.transaction(move |tx| tx.wait_for_locks().and_then(|()| verification::clear_urls(tx, ids)))
 }
 
 pub fn finish(db: &Db, ids: Vec<String>) -> Result<(), Error> {

@@ -1,4 +1,5 @@
 //! The ledger: a claim before the first PUT, and a receipt with the URL after it.
+//! The SQL of both is in `migrations/`.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -47,28 +48,12 @@ impl Request for Claim {
         &self.material.certify_id
     }
 
-    fn run(tx: &mut Tx, batch: &[Self], _: &str) -> Result<Vec<Claimed>, Error> {
+    fn run(tx: &mut Tx, batch: &[Self], _: bool) -> Result<Vec<Claimed>, Error> {
         let asked = Instant::now();
         let rows = tx.query(
-            "WITH asked AS (
-                 SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7) WITH ORDINALITY
-                     AS m (certify_id, username, object_key, md5, size, compared, lease, place),
-                 LATERAL (SELECT count(*) > 0 AS row_exists, max(nullif(material_info_url, '')) AS url,
-                                 coalesce(bool_and(coalesce(material_info_url, '') <> ''), false) AS has_url
-                          FROM identity_verification WHERE certify_id = m.certify_id) v
-             ), entry AS (
-                 INSERT INTO identity_uploader_ledger AS l (certify_id, username, object_key, md5, size, claimed_at, busy_until)
-                 SELECT certify_id, username, object_key, md5, size, now(), clock_timestamp() + lease * interval '1 s'
-                 FROM asked
-                 WHERE (row_exists AND (url IS NULL OR compared))
-                    OR (SELECT true FROM identity_uploader_ledger WHERE certify_id = asked.certify_id)
-                 ON CONFLICT (certify_id) DO UPDATE SET busy_until =
-                     CASE WHEN l.md5 = excluded.md5 THEN greatest(l.busy_until, excluded.busy_until) ELSE l.busy_until END
-                 RETURNING l.*
-             )
-             SELECT e.erased, (e.md5, e.size) = (a.md5, a.size), a.url, e.object_key, e.stores, a.row_exists, a.has_url,
-                    e.stored_at IS NOT NULL
-             FROM asked a LEFT JOIN entry e USING (certify_id) ORDER BY place",
+            "SELECT claim.* FROM unnest($1, $2, $3, $4, $5, $6, $7)
+                 WITH ORDINALITY AS m (id, username, key, md5, size, compared, lease, place),
+             identity_uploader_claim(id, username, key, md5, size, compared, lease) claim ORDER BY place",
             &[
                 &column(batch, |claim| &*claim.material.certify_id),
                 &column(batch, |claim| storable(&claim.material.username)),
@@ -79,18 +64,19 @@ impl Request for Claim {
                 &column(batch, |claim| claim.lease.as_secs_f64()),
             ],
         )?;
-        let answers = rows.iter().zip(batch).map(|(row, claim)| match (row.get(0), row.get(1)) {
-            (Some(true), _) => Claimed::Erased,
-            (Some(false), Some(true)) => Claimed::Granted(Grant {
-                key: row.get(3),
-                stores: row.get(4),
-                row_exists: row.get(5),
-                has_url: row.get(6),
-                recorded: row.get(7),
+        let answers = rows.iter().zip(batch).map(|(row, claim)| match row.get(0) {
+            "granted" => Claimed::Granted(Grant {
+                key: row.get(2),
+                stores: row.get(3),
+                row_exists: row.get(4),
+                has_url: row.get(5),
+                recorded: row.get(6),
                 lease_ends: asked + claim.lease,
             }),
-            (Some(false), _) => Claimed::Conflict,
-            (None, _) => row.get::<_, Option<String>>(2).map_or(Claimed::RowMissing, Claimed::Foreign),
+            "foreign" => Claimed::Foreign(row.get(1)),
+            "row missing" => Claimed::RowMissing,
+            "erased" => Claimed::Erased,
+            _ => Claimed::Conflict,
         });
         Ok(answers.collect())
     }
@@ -143,47 +129,12 @@ impl Request for Receipt {
         &self.certify_id
     }
 
-    fn run(tx: &mut Tx, batch: &[Self], touch: &str) -> Result<Vec<Recorded>, Error> {
-        let sql = format!(
-            "WITH told AS (
-                 SELECT * FROM unnest($1, $2, $3, $4, $5, $6) WITH ORDINALITY
-                     AS m (certify_id, md5, url, stores, owed_to, owed_after, place)
-             ), entry AS (
-                 UPDATE identity_uploader_ledger l
-                 SET stores = CASE WHEN l.md5 = t.md5
-                         THEN ARRAY(SELECT DISTINCT unnest(l.stores || string_to_array(t.stores, ',')) ORDER BY 1)
-                         ELSE l.stores END,
-                     stored_at = coalesce(l.stored_at, CASE WHEN l.md5 = t.md5 THEN now() END)
-                 FROM told t WHERE l.certify_id = t.certify_id AND l.certify_id = ANY ($1)
-                 RETURNING t.certify_id, t.url, t.owed_to, t.owed_after, l.stores, l.erased, l.md5 = t.md5 AS ours
-             ), paid AS (
-                 DELETE FROM identity_uploader_owed o USING entry e
-                 WHERE o.certify_id = ANY ($1) AND o.certify_id = e.certify_id AND o.store = ANY (e.stores)
-             ), owed AS (
-                 INSERT INTO identity_uploader_owed (certify_id, store, due_at)
-                 SELECT certify_id, store, now() + owed_after * interval '1 s'
-                 FROM entry, unnest(string_to_array(owed_to, ',')) store WHERE ours AND store <> ALL (stores)
-                 ON CONFLICT DO NOTHING
-             ), free AS (
-                 SELECT e.certify_id, e.url FROM entry e,
-                 LATERAL (SELECT FROM identity_verification
-                          WHERE certify_id = e.certify_id AND coalesce(material_info_url, '') = ''
-                          FOR NO KEY UPDATE SKIP LOCKED) v
-                 WHERE ours AND url IS NOT NULL
-             ), written AS (
-                 UPDATE identity_verification v SET material_info_url = f.url{touch}
-                 FROM free f WHERE v.certify_id = ANY ($1) AND v.certify_id = f.certify_id
-                 RETURNING f.certify_id
-             )
-             SELECT coalesce(e.erased, false), coalesce(e.ours, false),
-                    CASE WHEN t.url IS NULL OR t.certify_id IN (SELECT certify_id FROM written) THEN true
-                         WHEN t.certify_id NOT IN (SELECT certify_id FROM free) THEN
-                             (SELECT bool_and(coalesce(material_info_url, '') <> '')
-                              FROM identity_verification WHERE certify_id = t.certify_id) END
-             FROM told t LEFT JOIN entry e USING (certify_id) ORDER BY place"
-        );
+    fn run(tx: &mut Tx, batch: &[Self], has_updated_at: bool) -> Result<Vec<Recorded>, Error> {
         let rows = tx.query(
-            &sql,
+            "SELECT identity_uploader_record(
+                 id, md5, url, string_to_array(stores, ','), string_to_array(owed_to, ','), owed_after, $7)
+             FROM unnest($1, $2, $3, $4, $5, $6) WITH ORDINALITY AS m (id, md5, url, stores, owed_to, owed_after, place)
+             ORDER BY place",
             &[
                 &column(batch, |receipt| &*receipt.certify_id),
                 &column(batch, |receipt| &receipt.md5[..]),
@@ -191,14 +142,15 @@ impl Request for Receipt {
                 &column(batch, |receipt| &*receipt.stores),
                 &column(batch, |receipt| &*receipt.owed_to),
                 &column(batch, |receipt| receipt.owed_after.as_secs_f64()),
+                &has_updated_at,
             ],
         )?;
-        let answers = rows.iter().map(|row| match (row.get(0), row.get(1), row.get(2)) {
-            (true, _, _) => Recorded::Erased,
-            (_, false, _) => Recorded::Replaced,
-            (_, _, Some(true)) => Recorded::Done,
-            (_, _, Some(false)) => Recorded::RowLocked,
-            (_, _, None) => Recorded::RowUnchanged,
+        let answers = rows.iter().map(|row| match row.get(0) {
+            Some("done") => Recorded::Done,
+            Some("row locked") => Recorded::RowLocked,
+            Some("erased") => Recorded::Erased,
+            Some("replaced") => Recorded::Replaced,
+            _ => Recorded::RowUnchanged,
         });
         Ok(answers.collect())
     }
@@ -208,6 +160,7 @@ impl Request for Receipt {
 /// it is stored. Returns for how long an upload under an earlier claim can still be running.
 pub fn replace(db: &Db, material: Arc<Material>) -> Result<Duration, Error> {
     db.transaction(move |tx| {
+        tx.wait_for_locks()?;
         let (id, content) = (&material.certify_id, &material.content);
         let rows = tx.query(
             "INSERT INTO identity_uploader_ledger AS l (certify_id, username, object_key, md5, size, claimed_at)

@@ -36,8 +36,8 @@ pub struct Db {
     server: Arc<Server>,
     /// Nothing in the client bounds a frozen server, so each connection has a thread to be left on.
     connections: Lanes<Option<Kept>>,
-    /// The [`schema::touch_clause`], from a probe that passed with no outage since.
-    ready: Mutex<Option<&'static str>>,
+    /// Whether the application's table has `updated_at`, from a probe that passed with no outage since.
+    ready: Mutex<Option<bool>>,
     outage: Outage,
 }
 

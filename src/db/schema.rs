@@ -1,7 +1,5 @@
 //! The worker's own tables, and what it needs of the application's.
 
-use super::batch::Request;
-use super::ledger::{Claim, Receipt};
 use super::sql::Tx;
 use super::{Db, Error};
 
@@ -38,7 +36,8 @@ pub fn migrate(db: &Db) -> Result<i32, Error> {
     }
     db.transaction(|tx| {
         // Instances that start together take turns, and the later ones find nothing left to do.
-        tx.script("SET LOCAL lock_timeout = 0; SELECT pg_advisory_xact_lock(hashtext('identity-uploader migrate'))")?;
+        tx.wait_for_locks()?;
+        tx.script("SELECT pg_advisory_xact_lock(hashtext('identity-uploader migrate'))")?;
         let found = read_version(tx)?;
         MIGRATIONS.iter().skip(found as usize).try_for_each(|sql| tx.script(sql))?;
         Ok(found)
@@ -71,29 +70,27 @@ fn read_version(tx: &mut Tx) -> Result<i32, Error> {
     }
 }
 
-/// Runs each of the worker's writes on no rows, and commits one real write.
-/// Returns the [`touch_clause`].
-pub(super) fn rehearse(db: &Db) -> Result<&'static str, Error> {
+/// Tries each of the worker's writes on no rows, and commits one real write.
+/// Returns [`has_updated_at`].
+pub(super) fn rehearse(db: &Db) -> Result<bool, Error> {
     db.transaction(|tx| {
-        let touch = touch_clause(tx)?;
-        Claim::run(tx, &[], touch)?;
-        Receipt::run(tx, &[], touch)?;
-        super::held::insert(tx, super::held::State::Dead, &[])?;
+        super::verification::clear_urls(tx, Vec::new())?;
         tx.script(
-            "UPDATE identity_uploader_schema SET checked_at = now()
+            "SELECT identity_uploader_claim(NULL, '', '', '', 0, false, 0),
+                    identity_uploader_record(NULL, '', '', '{}', '{}', 0, false);
+             INSERT INTO identity_uploader_ledger SELECT * FROM identity_uploader_ledger WHERE false;
+             INSERT INTO identity_uploader_owed SELECT * FROM identity_uploader_owed WHERE false;
+             DELETE FROM identity_uploader_owed WHERE false;
+             UPDATE identity_uploader_schema SET checked_at = now()
              WHERE version IN (SELECT version FROM identity_uploader_schema FOR UPDATE SKIP LOCKED)",
         )?;
-        Ok(touch)
+        super::held::insert(tx, super::held::State::Dead, &[])?;
+        has_updated_at(tx)
     })
 }
 
-/// What an `UPDATE` of the application's table adds to its `SET`: `updated_at` is optional.
-pub(super) fn touch_clause(tx: &mut Tx) -> Result<&'static str, Error> {
-    Ok(if columns(tx)?.iter().any(|column| column.name == "updated_at") {
-        ", updated_at = now()"
-    } else {
-        ""
-    })
+pub(super) fn has_updated_at(tx: &mut Tx) -> Result<bool, Error> {
+    Ok(columns(tx)?.iter().any(|column| column.name == "updated_at"))
 }
 
 /// A column of the application's table.

@@ -26,6 +26,11 @@ impl Tx<'_> {
         Ok(self.0.execute_typed(sql, &typed(params))?)
     }
 
+    /// Lifts the short lock timeout, which is there for batches of messages. The deadline stays.
+    pub(super) fn wait_for_locks(&mut self) -> Result<(), Error> {
+        self.script("SET LOCAL lock_timeout = 0")
+    }
+
     pub(super) fn script(&mut self, sql: &str) -> Result<(), Error> {
         Ok(self.0.batch_execute(sql)?)
     }

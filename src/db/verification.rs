@@ -91,12 +91,10 @@ fn select(tx: &mut Tx, ids: Vec<String>) -> Result<Vec<Verification>, Error> {
 }
 
 pub(super) fn clear_urls(tx: &mut Tx, ids: Vec<String>) -> Result<(), Error> {
-    let touch = schema::touch_clause(tx)?;
+    let touch = if schema::has_updated_at(tx)? { ", updated_at = now()" } else { "" };
     let sql = format!(
         "UPDATE identity_verification SET material_info_url = NULL{touch}
          WHERE certify_id = ANY ($1) AND material_info_url IS NOT NULL"
     );
-    // A person is waiting, not a batch of messages, so a locked row is worth waiting for.
-    tx.script("SET LOCAL lock_timeout = 0")?;
     tx.execute(&sql, &[&ids]).map(drop)
 }

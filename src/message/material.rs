@@ -1,6 +1,5 @@
 //! Bytes in, valid material or the reason against it out.
 
-use md5::{Digest, Md5};
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
@@ -29,7 +28,7 @@ pub struct Content {
 
 impl Content {
     pub fn new(bytes: Vec<u8>) -> Self {
-        Self { md5: Md5::digest(&bytes).into(), bytes }
+        Self { md5: fast_md5::digest(&bytes), bytes }
     }
 }
 
@@ -76,21 +75,33 @@ impl Material {
         let text =
             required("materialInfo", fields.material_info, fields.material_info.and_then(material_text))?;
         // Skipping a value takes no recursion, so nesting needs no limit of its own.
-        serde_json::from_str::<IgnoredAny>(&text).map_err(|error| {
+        serde_json::from_slice::<IgnoredAny>(&text).map_err(|error| {
             Reason::BadMaterial.because(format!("materialInfo is not JSON: {}", body::describe(&error)))
         })?;
-        Ok(Self { username, certify_id, key, content: Content::new(text.into_bytes()) })
+        Ok(Self { username, certify_id, key, content: Content::new(text) })
     }
 }
 
-fn material_text(value: &RawValue) -> Option<String> {
-    let json = value.get();
-    if json.starts_with('{') { Some(json.into()) } else { serde_json::from_str(json).ok() }
+/// The text in a string, or an object as it was written. serde would scan and copy the text twice.
+fn material_text(value: &RawValue) -> Option<Vec<u8>> {
+    let json = value.get().as_bytes();
+    if !json.starts_with(b"\"") {
+        return json.starts_with(b"{").then(|| json.to_vec());
+    }
+    let mut text = Vec::with_capacity(json.len());
+    for chunk in json_escape::explicit::unescape(&json[1..json.len() - 1]) {
+        let chunk = chunk.ok()?;
+        text.extend_from_slice(chunk.literal());
+        if let Some(escaped) = chunk.unescaped() {
+            text.extend_from_slice(escaped.encode_utf8(&mut [0; 4]).as_bytes());
+        }
+    }
+    Some(text)
 }
 
-fn required(name: &str, value: Option<&RawValue>, text: Option<String>) -> Result<String, Failure> {
+fn required<T: AsRef<[u8]>>(name: &str, value: Option<&RawValue>, text: Option<T>) -> Result<T, Failure> {
     let fault = match text {
-        Some(text) if !text.trim_start().is_empty() => return Ok(text),
+        Some(text) if !text.as_ref().trim_ascii_start().is_empty() => return Ok(text),
         Some(_) => "is blank",
         None if value.is_none_or(|value| value.get() == "null") => "is missing",
         None => "is not a string of valid text",
@@ -127,6 +138,19 @@ mod tests {
                 Material::parse(&message(&material), LIMIT).unwrap().content.bytes,
                 material.as_bytes()
             );
+        }
+    }
+
+    #[test]
+    fn escapes_are_read_as_serde_reads_them() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let pieces = r#"a 张 0123456789abcdef \" \\ \/ \b \f \n \r \t \u0000 \u5F20 \ud83d \ude00 u"#;
+        let pieces: Vec<_> = pieces.split(' ').collect();
+        for _ in 0..50_000 {
+            let text: String = (0..random.usize(..9)).map(|_| *random.choice(&pieces).unwrap()).collect();
+            let json = RawValue::from_string(format!("\"{text}\"")).unwrap();
+            let expected = serde_json::from_str::<String>(json.get()).ok().map(String::into_bytes);
+            assert_eq!(material_text(&json), expected, "{json}");
         }
     }
 

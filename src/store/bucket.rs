@@ -1,10 +1,12 @@
 //! The requests that one bucket takes: put, get and delete.
 
+use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use ureq::http::{Method, Request, Response};
+use parking_lot::Mutex;
+use ureq::http::{HeaderName, HeaderValue, Method, Request, Response};
 use ureq::{Agent, AsSendBody};
 
 use super::error::{Class, Error};
@@ -23,15 +25,18 @@ pub type Answer = Response<Vec<u8>>;
 pub struct Bucket {
     pub config: StoreConfig,
     signer: Signer,
-    agent: Agent,
+    trust: Trust,
+    /// Each holds one connection. The one used last is used next, while it is still in the cache.
+    idle: Mutex<Vec<Agent>>,
 }
 
 impl Bucket {
-    pub fn new(config: &StoreConfig, trust: &Trust, connections: usize) -> Self {
+    pub fn new(config: &StoreConfig, trust: &Trust) -> Self {
         Self {
             config: config.clone(),
             signer: Signer::new(config),
-            agent: transport::agent(trust, connections),
+            trust: trust.clone(),
+            idle: Mutex::default(),
         }
     }
 
@@ -74,7 +79,8 @@ impl Bucket {
 
     /// What anyone gets who asks for `url`, redirects followed as a browser would.
     pub fn get_anonymously(&self, url: &str, deadline: Instant) -> Result<Answer, Error> {
-        self.send(Request::get(url).body(()), Route::Anonymous, deadline)
+        let agent = transport::agent(&self.trust, 5);
+        send(&agent, Request::get(url).body(()), deadline)
     }
 
     /// Tries twice, since a kept connection may have closed and a key file may have been rotated.
@@ -85,75 +91,74 @@ impl Bucket {
         content: Option<&Content>,
         deadline: Instant,
     ) -> Result<Answer, Error> {
-        match self.attempt(method, key, content, Route::Kept, deadline) {
-            Err(error)
-                if error.class != Class::Object && error.code != NO_SUCH_KEY && Instant::now() < deadline =>
-            {
-                self.attempt(method, key, content, Route::New, deadline)
+        // A redirected PUT becomes a GET, and would report success.
+        let new_agent = || transport::agent(&self.trust, 0);
+        let kept = self.idle.lock().pop();
+        let mut agent = kept.unwrap_or_else(new_agent);
+        let mut result = self.attempt(&agent, method, key, content, deadline);
+        if let Err(error) = &result
+            && error.class != Class::Object
+            && error.code != NO_SUCH_KEY
+            && Instant::now() < deadline
+        {
+            if error.class == Class::Operator {
+                self.signer.forget_keys();
             }
-            result => result,
+            agent = new_agent();
+            result = self.attempt(&agent, method, key, content, deadline);
         }
+        if result.as_ref().err().is_none_or(|error| error.code == NO_SUCH_KEY) {
+            self.idle.lock().push(agent);
+        }
+        result
     }
 
     fn attempt(
         &self,
+        agent: &Agent,
         method: &Method,
         key: &str,
         content: Option<&Content>,
-        route: Route,
         deadline: Instant,
     ) -> Result<Answer, Error> {
         let mut headers = Headers::with_capacity(8);
         if let Some(content) = content {
-            headers.push(("content-md5", STANDARD.encode(content.md5)));
+            headers.push(("content-md5", STANDARD.encode(content.md5).into()));
             headers.push(("content-type", "application/json".into()));
             headers.extend(self.config.encrypt.then(|| (self.encryption_header(), "AES256".into())));
         }
-        let (endpoint, key) = (&self.config.endpoint, key::encode(key));
-        self.signer.sign(&self.config, method.as_str(), &[endpoint.path(), &key].concat(), &mut headers)?;
-        let request = Request::builder().method(method).uri([endpoint.as_str(), &key].concat());
-        let request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
+        let endpoint = self.config.endpoint.as_str();
+        let url = [endpoint, &key::encode(key)].concat();
+        let path = &url[endpoint.len() - self.config.endpoint.path().len()..];
+        self.signer.sign(&self.config, method.as_str(), path, &mut headers)?;
+        let mut request = Request::builder().method(method).uri(url);
+        for (name, value) in headers {
+            let name = HeaderName::from_static(name);
+            request = match value {
+                Cow::Borrowed(fixed) => request.header(name, HeaderValue::from_static(fixed)),
+                Cow::Owned(value) => request.header(name, value),
+            };
+        }
         let answer = match content {
-            Some(content) => self.send(request.body(&content.bytes[..]), route, deadline)?,
-            None => self.send(request.body(()), route, deadline)?,
+            Some(content) => send(agent, request.body(&content.bytes[..]), deadline)?,
+            None => send(agent, request.body(()), deadline)?,
         };
-        if answer.status().is_success() {
-            return Ok(answer);
-        }
-        let error = Error::from_response(&answer);
-        if error.class == Class::Operator && error.code != NO_SUCH_KEY {
-            self.signer.forget_keys();
-        }
-        Err(error)
-    }
-
-    fn send(
-        &self,
-        request: ureq::http::Result<Request<impl AsSendBody>>,
-        route: Route,
-        deadline: Instant,
-    ) -> Result<Answer, Error> {
-        let request = request
-            .map_err(|_| Error::new(Class::Operator, "the credentials hold characters that no header can"))?;
-        let time_left = deadline.saturating_duration_since(Instant::now());
-        let request = self.agent.configure_request(request).timeout_global(Some(time_left));
-        let request = match route {
-            Route::Kept => request,
-            Route::New => request.max_idle_age(Duration::ZERO),
-            Route::Anonymous => request.max_idle_age(Duration::ZERO).max_redirects(5),
-        };
-        // Reading to the end is what frees the connection for the next request.
-        let (head, body) = self.agent.run(request.build())?.into_parts();
-        Ok(Response::from_parts(head, body.into_with_config().limit(MAX_OBJECT_BYTES).read_to_vec()?))
+        if answer.status().is_success() { Ok(answer) } else { Err(Error::from_response(&answer)) }
     }
 }
 
-/// The connection that a request takes.
-#[derive(Clone, Copy)]
-enum Route {
-    Kept,
-    New,
-    Anonymous,
+fn send(
+    agent: &Agent,
+    request: ureq::http::Result<Request<impl AsSendBody>>,
+    deadline: Instant,
+) -> Result<Answer, Error> {
+    let request = request
+        .map_err(|_| Error::new(Class::Operator, "the credentials hold characters that no header can"))?;
+    let time_left = deadline.saturating_duration_since(Instant::now());
+    let (head, body) =
+        agent.run(agent.configure_request(request).timeout_global(Some(time_left)).build())?.into_parts();
+    // Reading to the end is what frees the connection for the next request.
+    Ok(Response::from_parts(head, body.into_with_config().limit(MAX_OBJECT_BYTES).read_to_vec()?))
 }
 
 const NO_SUCH_KEY: &str = "NoSuchKey";

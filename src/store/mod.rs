@@ -69,7 +69,7 @@ impl Stores {
     pub fn new(config: &Config) -> Self {
         let width = 2 * config.threads + 2;
         let stores = config.stores.iter().map(|store| Store {
-            bucket: Bucket::new(store, &config.trust, width),
+            bucket: Bucket::new(store, &config.trust),
             health: Health::new(&store.name, config.upload),
             lanes: Lanes::new("upload", width),
             timeout: config.upload.timeout,

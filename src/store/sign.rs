@@ -1,5 +1,6 @@
 //! Signature Version 4, in headers, from rust-s3's signing functions.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use aws_lc_rs::hmac;
@@ -17,7 +18,7 @@ const PAYLOAD: &str = "UNSIGNED-PAYLOAD";
 
 const STAMP: &[BorrowedFormatItem] = format_description!("[year][month][day]T[hour][minute][second]Z");
 
-pub type Headers = Vec<(&'static str, String)>;
+pub type Headers = Vec<(&'static str, Cow<'static, str>)>;
 
 pub struct Signer {
     region: Region,
@@ -55,10 +56,10 @@ impl Signer {
     ) -> Result<(), Error> {
         let now = OffsetDateTime::now_utc();
         let keys = self.keys(config, now)?;
-        headers.push(("host", config.endpoint.authority().into()));
+        headers.push(("host", config.endpoint.authority().to_owned().into()));
         headers.push(("x-amz-content-sha256", PAYLOAD.into()));
-        headers.push(("x-amz-date", now.format(STAMP).map_err(unsignable)?));
-        headers.extend(keys.session_token.clone().map(|token| ("x-amz-security-token", token)));
+        headers.push(("x-amz-date", now.format(STAMP).map_err(unsignable)?.into()));
+        headers.extend(keys.session_token.clone().map(|token| ("x-amz-security-token", token.into())));
         headers.sort_unstable_by_key(|(name, _)| *name);
 
         let (mut request, mut names) = (String::with_capacity(512), String::with_capacity(128));
@@ -73,7 +74,7 @@ impl Signer {
         let signature = hex::encode(hmac::sign(&keys.signing_key, text.as_bytes()));
         let authorization =
             signing::authorization_header(&keys.access_key, &now, &self.region, &names, &signature);
-        headers.push(("authorization", authorization.map_err(unsignable)?));
+        headers.push(("authorization", authorization.map_err(unsignable)?.into()));
         Ok(())
     }
 

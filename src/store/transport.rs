@@ -21,17 +21,17 @@ use crate::support::net::{self, Trust};
 
 /// The most that one TLS record holds.
 const RECORD_BYTES: usize = 16 * 1024;
+/// The least that ureq works with.
+const INPUT_BYTES: usize = 10 * 1024;
 const SEND_AT_BYTES: usize = 128 * 1024;
 
-/// An agent that keeps up to `connections` alive, and uses no proxy and follows no redirect: a
-/// redirected PUT becomes a GET, and would report success.
-pub fn agent(trust: &Trust, connections: usize) -> Agent {
+/// An agent for one request at a time, which ignores `HTTPS_PROXY` and its kin.
+pub fn agent(trust: &Trust, max_redirects: u32) -> Agent {
     let config = Agent::config_builder()
         .proxy(None)
-        .max_redirects(0)
+        .max_redirects(max_redirects)
         .http_status_as_error(false)
-        .max_idle_connections(connections)
-        .max_idle_connections_per_host(connections)
+        .accept("")
         .max_idle_age(Duration::from_secs(30))
         .user_agent(concat!("identity-uploader/", env!("CARGO_PKG_VERSION")))
         .build();
@@ -63,7 +63,7 @@ impl Connector for Dialer {
         if let Some(tls) = &mut tls {
             tls.set_buffer_limit(None);
         }
-        Ok(Some(Connection { socket, tls, unsent: 0, buffers: LazyBuffers::new(RECORD_BYTES, RECORD_BYTES) }))
+        Ok(Some(Connection { socket, tls, unsent: 0, buffers: LazyBuffers::new(INPUT_BYTES, RECORD_BYTES) }))
     }
 }
 

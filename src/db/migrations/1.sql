@@ -75,4 +75,81 @@ ALTER TABLE mq_message
 CREATE INDEX IF NOT EXISTS mq_message_due ON mq_message (due_at) WHERE message_status IS DISTINCT FROM 3;
 CREATE INDEX IF NOT EXISTS mq_message_arrived ON mq_message (update_time) WHERE message_status = 3;
 
+-- The two writes of every message are functions, so that their plans are cached even behind a
+-- pooler. A plan that was cached while a table was small must not scan it once it has grown.
+
+-- Binds an id to these bytes unless others hold it, and allows uploads for `lease` seconds.
+CREATE OR REPLACE FUNCTION identity_uploader_claim(
+    _id varchar, _username text, _key text, _md5 bytea, _size integer, _compared boolean, _lease float8,
+    OUT verdict text, OUT url text, OUT held_key text, OUT holders text[],
+    OUT row_exists boolean, OUT has_url boolean, OUT recorded boolean)
+LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    entry identity_uploader_ledger;
+BEGIN
+    SELECT count(*) > 0, max(nullif(material_info_url, '')), count(nullif(material_info_url, '')) = count(*)
+    INTO row_exists, url, has_url FROM identity_verification WHERE certify_id = _id;
+
+    IF NOT row_exists OR (url IS NOT NULL AND NOT _compared) THEN
+        IF NOT EXISTS (SELECT FROM identity_uploader_ledger WHERE certify_id = _id) THEN
+            verdict := CASE WHEN row_exists THEN 'foreign' ELSE 'row missing' END;
+            RETURN;
+        END IF;
+    END IF;
+
+    INSERT INTO identity_uploader_ledger AS l (certify_id, username, object_key, md5, size, claimed_at, busy_until)
+    VALUES (_id, _username, _key, _md5, _size, now(), clock_timestamp() + _lease * interval '1 s')
+    ON CONFLICT (certify_id) DO UPDATE
+    SET busy_until = CASE WHEN l.md5 = _md5 THEN greatest(l.busy_until, excluded.busy_until) ELSE l.busy_until END
+    RETURNING * INTO entry;
+
+    verdict := CASE WHEN entry.erased THEN 'erased'
+                    WHEN entry.md5 = _md5 AND entry.size = _size THEN 'granted' ELSE 'conflict' END;
+    held_key := entry.object_key;
+    holders := entry.stores;
+    recorded := entry.stored_at IS NOT NULL;
+END $$;
+
+-- Notes the stores that have the bytes and those that are owed them, and gives the row its URL.
+CREATE OR REPLACE FUNCTION identity_uploader_record(
+    _id varchar, _md5 bytea, _url text, _stores text[], _owed_to text[], _owed_after float8, _touch boolean)
+RETURNS text LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+    holders text[];
+BEGIN
+    UPDATE identity_uploader_ledger
+    SET stores = ARRAY(SELECT DISTINCT unnest(stores || _stores) ORDER BY 1), stored_at = coalesce(stored_at, now())
+    WHERE certify_id = _id AND md5 = _md5 RETURNING stores INTO holders;
+    IF NOT FOUND THEN
+        RETURN (SELECT CASE WHEN erased THEN 'erased' ELSE 'replaced' END
+                FROM identity_uploader_ledger WHERE certify_id = _id);
+    END IF;
+
+    DELETE FROM identity_uploader_owed WHERE certify_id = _id AND store = ANY (holders);
+    IF NOT holders @> _owed_to THEN
+        INSERT INTO identity_uploader_owed (certify_id, store, due_at)
+        SELECT _id, store, now() + _owed_after * interval '1 s' FROM unnest(_owed_to) store WHERE store <> ALL (holders)
+        ON CONFLICT DO NOTHING;
+    END IF;
+    IF _url IS NULL THEN
+        RETURN 'done';
+    END IF;
+
+    -- A locked row is skipped, not waited for: a whole batch of messages would wait with it.
+    PERFORM FROM identity_verification WHERE certify_id = _id AND coalesce(material_info_url, '') = ''
+    FOR NO KEY UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        RETURN (SELECT CASE WHEN count(*) = 0 THEN 'row unchanged'
+                            WHEN count(nullif(material_info_url, '')) = count(*) THEN 'done' ELSE 'row locked' END
+                FROM identity_verification WHERE certify_id = _id);
+    ELSIF _touch THEN
+        UPDATE identity_verification SET material_info_url = _url, updated_at = now()
+        WHERE certify_id = _id AND coalesce(material_info_url, '') = '';
+    ELSE
+        UPDATE identity_verification SET material_info_url = _url
+        WHERE certify_id = _id AND coalesce(material_info_url, '') = '';
+    END IF;
+    RETURN CASE WHEN FOUND THEN 'done' ELSE 'row unchanged' END;
+END $$;
+
 INSERT INTO identity_uploader_schema (version) VALUES (1) ON CONFLICT DO NOTHING;
