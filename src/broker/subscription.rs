@@ -126,7 +126,7 @@ impl Subscription<'_> {
     /// The delivery stays here, so that it can be settled on its own channel only.
     fn accept(&mut self, mut delivery: Delivery) -> Received {
         let envelope = properties::envelope(&std::mem::take(&mut delivery.properties));
-        let message = Message { body: std::mem::take(&mut delivery.body), envelope };
+        let message = Message { body: std::mem::take(&mut delivery.body).into(), envelope };
         let (tag, redelivered) = (Tag(delivery.delivery_tag()), delivery.redelivered);
         self.unsettled.insert(tag, (delivery, Instant::now()));
         Received { tag, message, redelivered }

@@ -118,7 +118,7 @@ fn validate(bytes: Vec<u8>, limit: usize) -> Result<String, String> {
     if text.starts_with('[') {
         return Err("it is a JSON array; give one message a line, as `jq -c '.[]'` prints them".into());
     }
-    Material::parse(text.as_bytes(), limit).map_err(|failure| failure.detail)?;
+    Material::parse(&text.clone().into(), limit).map_err(|failure| failure.detail)?;
     Ok(text)
 }
 

@@ -71,7 +71,7 @@ pub fn fetch(config: &Config, out: &mut Output, certify_id: &str) -> anyhow::Res
         }
     };
     match survey.content {
-        Some(content) => out.bytes(&content.bytes).map(|()| Finding::None),
+        Some(content) => out.bytes(&content.to_vec()).map(|()| Finding::None),
         None => bail!("no store has a good copy ({})", survey.describe(&stores)),
     }
 }

@@ -10,7 +10,7 @@ use super::output::Output;
 use super::{Finding, progress};
 use crate::config::Config;
 use crate::db::verification::{self, Verification};
-use crate::message::material::Content;
+use crate::message::content::Content;
 use crate::pipeline::Pipeline;
 use crate::pipeline::copies::{Copy, Survey};
 use crate::store::{self, Class, Store, Stores};

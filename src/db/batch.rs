@@ -10,7 +10,7 @@ use super::{Db, Error};
 use crate::support::threads::{self, Mailbox};
 
 /// How long a batch gathers under load. A lone request never waits.
-const LINGER: Duration = Duration::from_millis(2);
+const LINGER: Duration = Duration::from_micros(500);
 
 /// A write to one verification.
 pub trait Request: Clone + Send + 'static {
@@ -19,7 +19,7 @@ pub trait Request: Clone + Send + 'static {
     fn certify_id(&self) -> &str;
 
     /// Answers each of `batch`, in order.
-    fn run(tx: &mut Tx, batch: &[Self], has_updated_at: bool) -> Result<Vec<Self::Answer>, Error>;
+    fn run(tx: &mut Tx, batch: &[Self], has_updated_at: bool) -> AllOrNothing<Self>;
 }
 
 type Waiting<R> = (R, Arc<Mailbox<Result<<R as Request>::Answer, Error>>>);
@@ -67,35 +67,46 @@ impl<R: Request> Batcher<R> {
 fn answer<R: Request>(db: &Db, batch: Vec<Waiting<R>>) {
     let (requests, replies): (Vec<R>, Vec<_>) = batch.into_iter().unzip();
     let mut answers = Vec::with_capacity(requests.len());
-    if let Err(outage) = run_or_halve(db, &requests, true, &mut answers) {
+    if let Err(outage) = run(db, &requests, &mut answers) {
         answers.resize_with(requests.len(), || Err(outage.clone()));
     }
     replies.iter().zip(answers).for_each(|(reply, answer)| reply.put(answer));
 }
 
-/// Halves a refused batch until the bad row stands alone, unless a probe shows that the database
-/// refuses everyone. Fails only on such an outage.
-fn run_or_halve<R: Request>(
-    db: &Db,
-    requests: &[R],
-    first_try: bool,
-    answers: &mut Vec<Result<R::Answer, Error>>,
-) -> Result<(), Error> {
-    let has_updated_at =
-        db.ready.lock().ok_or_else(|| Error::Unavailable("it has not recovered yet".into()))?;
-    let batch = requests.to_vec();
-    match db.transaction(move |tx| R::run(tx, &batch, has_updated_at)) {
+type AllOrNothing<R> = Result<Vec<<R as Request>::Answer>, Error>;
+type Answers<R> = Vec<Result<<R as Request>::Answer, Error>>;
+
+/// Fails only on an outage. When a batch fails, a probe tells an outage from a bad row.
+fn run<R: Request>(db: &Db, requests: &[R], answers: &mut Answers<R>) -> Result<(), Error> {
+    match db.statement(job(db, requests)?) {
         Ok(all) => answers.extend(all.into_iter().map(Ok)),
-        Err(outage @ Error::Unavailable(_)) => return Err(outage),
-        Err(refusal) if requests.len() == 1 && !first_try => answers.push(Err(refusal)),
         Err(_) => {
-            if first_try {
-                db.probe().map_err(|error| Error::Unavailable(error.to_string()))?;
-            }
-            for half in requests.chunks(requests.len().div_ceil(2)) {
-                run_or_halve(db, half, false, answers)?;
-            }
+            db.probe().map_err(|error| Error::Unavailable(error.to_string()))?;
+            run_halves(db, requests, answers)?;
         }
     }
     Ok(())
+}
+
+/// Halves a batch until each bad row stands alone.
+fn run_halves<R: Request>(db: &Db, requests: &[R], answers: &mut Answers<R>) -> Result<(), Error> {
+    for half in requests.chunks(requests.len().div_ceil(2)) {
+        match db.transaction(job(db, half)?) {
+            Ok(all) => answers.extend(all.into_iter().map(Ok)),
+            Err(outage @ Error::Unavailable(_)) => return Err(outage),
+            Err(refusal) if half.len() == 1 => answers.push(Err(refusal)),
+            Err(_) => run_halves(db, half, answers)?,
+        }
+    }
+    Ok(())
+}
+
+fn job<R: Request>(
+    db: &Db,
+    requests: &[R],
+) -> Result<impl FnOnce(&mut Tx) -> AllOrNothing<R> + use<R>, Error> {
+    let has_updated_at =
+        db.ready.lock().ok_or_else(|| Error::Unavailable("it has not recovered yet".into()))?;
+    let batch = requests.to_vec();
+    Ok(move |tx: &mut Tx| R::run(tx, &batch, has_updated_at))
 }

@@ -184,7 +184,10 @@ fn held(row: &Row) -> Result<Held, Error> {
         },
         held_at: row.get(6),
         size: row.get(7),
-        message: Message { envelope: serde_json::from_str(row.get(8)).map_err(damaged)?, body: row.get(9) },
+        message: Message {
+            envelope: serde_json::from_str(row.get(8)).map_err(damaged)?,
+            body: row.get::<_, Vec<u8>>(9).into(),
+        },
     })
 }
 

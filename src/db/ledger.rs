@@ -59,7 +59,7 @@ impl Request for Claim {
                 &column(batch, |claim| storable(&claim.material.username)),
                 &column(batch, |claim| &*claim.material.key),
                 &column(batch, |claim| &claim.material.content.md5[..]),
-                &column(batch, |claim| claim.material.content.bytes.len() as i32),
+                &column(batch, |claim| claim.material.content.size as i32),
                 &column(batch, |claim| claim.compared),
                 &column(batch, |claim| claim.lease.as_secs_f64()),
             ],
@@ -167,7 +167,7 @@ pub fn replace(db: &Db, material: Arc<Material>) -> Result<Duration, Error> {
              VALUES ($1, $2, $3, $4, $5, now())
              ON CONFLICT (certify_id) DO UPDATE SET md5 = $4, size = $5, stores = '{}', stored_at = NULL WHERE NOT l.erased
              RETURNING greatest(extract(epoch FROM busy_until - now()), 0)::float8",
-            &[id, &storable(&material.username), &material.key, &&content.md5[..], &(content.bytes.len() as i32)],
+            &[id, &storable(&material.username), &material.key, &&content.md5[..], &(content.size as i32)],
         )?;
         tx.execute("DELETE FROM identity_uploader_owed WHERE certify_id = $1", &[id])?;
         super::verification::clear_urls(tx, vec![id.clone()])?;

@@ -45,8 +45,8 @@ struct Server {
     settings: DatabaseConfig,
     trust: Trust,
     begin: String,
-    /// Connections from before an outage may be frozen, and are not worth a deadline each.
-    last_outage: Mutex<Instant>,
+    /// Connections from before a failure may be frozen, and are not worth a deadline each.
+    last_failure: Mutex<Instant>,
 }
 
 struct Kept {
@@ -68,7 +68,7 @@ impl Db {
                 settings: config.database.clone(),
                 trust: config.trust.clone(),
                 begin,
-                last_outage: Mutex::new(Instant::now()),
+                last_failure: Mutex::new(Instant::now()),
             }),
             connections: Lanes::new("postgres", MAX_CONNECTIONS),
             ready: Mutex::new(None),
@@ -81,11 +81,33 @@ impl Db {
         &self,
         work: impl FnOnce(&mut Tx) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
+        let result = self.on_connection(move |server, kept, deadline| server.transact(kept, deadline, work));
+        if let Err(error @ Error::Unavailable(_)) = &result
+            && self.ready.lock().take().is_some()
+        {
+            self.outage.report(error);
+        }
+        result
+    }
+
+    /// Runs one statement that is harmless to repeat, in one round trip instead of three.
+    /// The server puts no limit on its time, and its failure is not taken for an outage.
+    fn statement<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Tx) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        self.on_connection(move |server, kept, _| work(&mut Tx(server.client(kept)?)))
+    }
+
+    fn on_connection<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Server, &mut Option<Kept>, Instant) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
         let deadline = Instant::now() + self.timeout();
         let (answer, server) = (Mailbox::new(), self.server.clone());
         let reply = answer.clone();
         let started = self.connections.start(deadline, move |kept| {
-            let result = server.transact(kept, deadline, work);
+            let result = work(&server, kept, deadline);
             let broken = matches!(result, Err(Error::Unavailable(_)));
             reply.put(result);
             if broken {
@@ -94,11 +116,8 @@ impl Db {
         });
         let result =
             started.ok().and_then(|()| answer.take_until(deadline)).unwrap_or_else(|| Err(no_answer()));
-        if let Err(error @ Error::Unavailable(_)) = &result {
-            *self.server.last_outage.lock() = Instant::now();
-            if self.ready.lock().take().is_some() {
-                self.outage.report(error);
-            }
+        if matches!(result, Err(Error::Unavailable(_))) {
+            *self.server.last_failure.lock() = Instant::now();
         }
         result
     }
@@ -129,6 +148,15 @@ impl Db {
 }
 
 impl Server {
+    fn client<'a>(&self, kept: &'a mut Option<Kept>) -> Result<&'a mut Client, Error> {
+        let last_failure = *self.last_failure.lock();
+        let usable = match kept.take().filter(|kept| kept.opened > last_failure) {
+            Some(usable) => usable,
+            None => Kept { client: connect::connect(&self.settings, &self.trust)?, opened: Instant::now() },
+        };
+        Ok(&mut kept.insert(usable).client)
+    }
+
     fn transact<T>(
         &self,
         kept: &mut Option<Kept>,
@@ -136,16 +164,11 @@ impl Server {
         work: impl FnOnce(&mut Tx) -> Result<T, Error>,
     ) -> Result<T, Error> {
         // A kept connection may have been closed while it was idle.
-        let last_outage = *self.last_outage.lock();
-        kept.take_if(|kept| kept.opened < last_outage || kept.client.batch_execute(&self.begin).is_err());
-        let client = match kept {
-            Some(kept) => &mut kept.client,
-            None => {
-                let mut client = connect::connect(&self.settings, &self.trust)?;
-                client.batch_execute(&self.begin)?;
-                &mut kept.insert(Kept { client, opened: Instant::now() }).client
-            }
-        };
+        if self.client(kept)?.batch_execute(&self.begin).is_err() {
+            *kept = None;
+            self.client(kept)?.batch_execute(&self.begin)?;
+        }
+        let client = &mut kept.as_mut().expect("it has just begun a transaction").client;
         // Whoever asked has given up by the deadline, and counts on nothing being committed later.
         let result = work(&mut Tx(client))
             .and_then(|value| if Instant::now() < deadline { Ok(value) } else { Err(no_answer()) });

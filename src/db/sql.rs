@@ -9,7 +9,7 @@ use postgres::{Client, Row};
 
 use super::Error;
 
-/// An open transaction.
+/// A connection, as a rule in an open transaction.
 pub struct Tx<'a>(pub(super) &'a mut Client);
 
 impl Tx<'_> {

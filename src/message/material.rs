@@ -1,9 +1,11 @@
 //! Bytes in, valid material or the reason against it out.
 
+use bytes::Bytes;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::body::{self, Fields, MAX_ERROR_BYTES};
+use super::content::Content;
 use super::outcome::{Failure, Reason};
 use super::{Message, key};
 
@@ -19,19 +21,6 @@ pub struct Material {
     pub content: Content,
 }
 
-/// Some bytes and their MD5, which serves both as `Content-MD5` and as the ledger's digest.
-#[derive(Clone)]
-pub struct Content {
-    pub bytes: Vec<u8>,
-    pub md5: [u8; 16],
-}
-
-impl Content {
-    pub fn new(bytes: Vec<u8>) -> Self {
-        Self { md5: fast_md5::digest(&bytes), bytes }
-    }
-}
-
 impl Material {
     pub fn from_message(message: &Message, max_bytes: usize) -> Result<Self, Failure> {
         if message.envelope.history.unreadable {
@@ -40,7 +29,7 @@ impl Material {
         Self::parse(&message.body, max_bytes)
     }
 
-    pub fn parse(body: &[u8], max_bytes: usize) -> Result<Self, Failure> {
+    pub fn parse(body: &Bytes, max_bytes: usize) -> Result<Self, Failure> {
         let too_large = || {
             let size = body.len();
             Reason::TooLarge
@@ -60,8 +49,8 @@ impl Material {
         if let Some(name) = fields.repeated {
             return Err(Reason::BadField.because(format!("{name} is given twice")));
         }
-        let username = required("username", fields.username, fields.username())?;
-        let certify_id = required("certifyId", fields.certify_id, fields.certify_id())?;
+        let username = required("username", fields.username, fields.username(), String::as_bytes)?;
+        let certify_id = required("certifyId", fields.certify_id, fields.certify_id(), String::as_bytes)?;
         if certify_id.contains('\0') {
             return Err(Reason::BadField.because("certifyId holds a NUL, which no row can"));
         }
@@ -72,36 +61,33 @@ impl Material {
                 Reason::TooLarge.because(format!("the object key has {size} bytes; the limit is {limit}"))
             );
         }
-        let text =
-            required("materialInfo", fields.material_info, fields.material_info.and_then(material_text))?;
+        let material = fields.material_info.and_then(|value| content_of(value, body));
+        let (content, text) = required("materialInfo", fields.material_info, material, |(_, text)| text)?;
         // Skipping a value takes no recursion, so nesting needs no limit of its own.
         serde_json::from_slice::<IgnoredAny>(&text).map_err(|error| {
             Reason::BadMaterial.because(format!("materialInfo is not JSON: {}", body::describe(&error)))
         })?;
-        Ok(Self { username, certify_id, key, content: Content::new(text) })
+        Ok(Self { username, certify_id, key, content })
     }
 }
 
-/// The text in a string, or an object as it was written. serde would scan and copy the text twice.
-fn material_text(value: &RawValue) -> Option<Vec<u8>> {
-    let json = value.get().as_bytes();
-    if !json.starts_with(b"\"") {
-        return json.starts_with(b"{").then(|| json.to_vec());
+/// The text in a string, or an object as it was written.
+fn content_of(value: &RawValue, body: &Bytes) -> Option<(Content, Vec<u8>)> {
+    match value.get().as_bytes() {
+        [b'"', inside @ .., b'"'] => Content::unescaped(body.slice_ref(inside)),
+        object @ [b'{', ..] => Some((Content::new(body.slice_ref(object)), object.to_vec())),
+        _ => None,
     }
-    let mut text = Vec::with_capacity(json.len());
-    for chunk in json_escape::explicit::unescape(&json[1..json.len() - 1]) {
-        let chunk = chunk.ok()?;
-        text.extend_from_slice(chunk.literal());
-        if let Some(escaped) = chunk.unescaped() {
-            text.extend_from_slice(escaped.encode_utf8(&mut [0; 4]).as_bytes());
-        }
-    }
-    Some(text)
 }
 
-fn required<T: AsRef<[u8]>>(name: &str, value: Option<&RawValue>, text: Option<T>) -> Result<T, Failure> {
-    let fault = match text {
-        Some(text) if !text.as_ref().trim_ascii_start().is_empty() => return Ok(text),
+fn required<T>(
+    name: &str,
+    value: Option<&RawValue>,
+    parsed: Option<T>,
+    text: impl Fn(&T) -> &[u8],
+) -> Result<T, Failure> {
+    let fault = match parsed {
+        Some(parsed) if !text(&parsed).trim_ascii_start().is_empty() => return Ok(parsed),
         Some(_) => "is blank",
         None if value.is_none_or(|value| value.get() == "null") => "is missing",
         None => "is not a string of valid text",
@@ -117,14 +103,14 @@ mod tests {
 
     const LIMIT: usize = 1 << 24;
 
-    fn message(material: &str) -> Vec<u8> {
+    fn message(material: &str) -> Bytes {
         json!({"username": "li", "certifyId": "c1", "materialInfo": material, "lastError": null})
             .to_string()
             .into()
     }
 
     fn refusal(body: &[u8], limit: usize) -> Failure {
-        Material::parse(body, limit).err().expect("a refusal")
+        Material::parse(&body.to_vec().into(), limit).err().expect("a refusal")
     }
 
     #[test]
@@ -135,37 +121,24 @@ mod tests {
             let text: String = (0..random.usize(..80)).map(|_| random.choice(&alphabet).unwrap()).collect();
             let material = format!(" {}\n", json!({ "face": text }));
             assert_eq!(
-                Material::parse(&message(&material), LIMIT).unwrap().content.bytes,
+                Material::parse(&message(&material), LIMIT).unwrap().content.to_vec(),
                 material.as_bytes()
             );
         }
     }
 
     #[test]
-    fn escapes_are_read_as_serde_reads_them() {
-        let mut random = fastrand::Rng::with_seed(5);
-        let pieces = r#"a 张 0123456789abcdef \" \\ \/ \b \f \n \r \t \u0000 \u5F20 \ud83d \ude00 u"#;
-        let pieces: Vec<_> = pieces.split(' ').collect();
-        for _ in 0..50_000 {
-            let text: String = (0..random.usize(..9)).map(|_| *random.choice(&pieces).unwrap()).collect();
-            let json = RawValue::from_string(format!("\"{text}\"")).unwrap();
-            let expected = serde_json::from_str::<String>(json.get()).ok().map(String::into_bytes);
-            assert_eq!(material_text(&json), expected, "{json}");
-        }
-    }
-
-    #[test]
     fn an_object_is_taken_as_it_was_written() {
         let body = "\u{feff}{\"x\":[],\"materialInfo\": { \"a\":1.50 },\"username\":\"li\",\"certifyId\":7}";
-        let material = Material::parse(body.as_bytes(), LIMIT).unwrap();
-        assert_eq!(material.content.bytes, br#"{ "a":1.50 }"#);
+        let material = Material::parse(&body.into(), LIMIT).unwrap();
+        assert_eq!(material.content.to_vec(), br#"{ "a":1.50 }"#);
         assert_eq!(material.key, "identity-material/li/7.json");
     }
 
     #[test]
     fn nesting_has_no_limit() {
         let deep = "[".repeat(500_000) + &"]".repeat(500_000);
-        assert_eq!(Material::parse(&message(&deep), LIMIT).unwrap().content.bytes.len(), 1_000_000);
+        assert_eq!(Material::parse(&message(&deep), LIMIT).unwrap().content.size, 1_000_000);
     }
 
     #[test]
@@ -190,7 +163,7 @@ mod tests {
         let body = message("{}");
         assert_eq!(refusal(&body, body.len() - 1).reason, Reason::TooLarge);
         let retried = body::with_last_error(&body, &"\u{1}".repeat(2000)).unwrap();
-        assert!(Material::parse(&retried, body.len()).is_ok());
+        assert!(Material::parse(&retried.into(), body.len()).is_ok());
     }
 
     #[test]
@@ -198,14 +171,14 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         let mut refusals = 0;
         for _ in 0..5000 {
-            let mut body = message(r#"{"face":"SECRETSECRET"}"#);
+            let mut body = message(r#"{"face":"SECRETSECRET"}"#).to_vec();
             let at = random.usize(..body.len());
             match random.u8(..3) {
                 0 => body.truncate(at),
                 1 => body[at] = random.u8(..),
                 _ => drop(body.drain(..at)),
             }
-            if let Err(failure) = Material::parse(&body, LIMIT) {
+            if let Err(failure) = Material::parse(&body.into(), LIMIT) {
                 assert!(!failure.detail.contains("SECRET"), "{failure:?}");
                 refusals += 1;
             }

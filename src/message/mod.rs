@@ -1,18 +1,20 @@
 //! What a message is, and what becomes of it. Nothing here does I/O.
 
 pub mod body;
+pub mod content;
 pub mod key;
 pub mod material;
 pub mod outcome;
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 /// A message as it travels and as it is held. It has no `Debug`, since the body is material.
 #[derive(Clone)]
 pub struct Message {
-    pub body: Vec<u8>,
+    pub body: Bytes,
     pub envelope: Envelope,
 }
 

@@ -98,7 +98,7 @@ impl Failure {
         if !self.reason.is_bad_input()
             && let Some(body) = body::with_last_error(&message.body, error)
         {
-            message.body = body;
+            message.body = body.into();
         }
         message.envelope.history = History {
             retry_count,
@@ -120,11 +120,11 @@ mod tests {
     use crate::message::Envelope;
 
     fn attempts(reason: Reason, count: usize) -> (Vec<(Fate, i32)>, Vec<u8>) {
-        let mut message = Message { body: br#"{"lastError":null}"#.to_vec(), envelope: Envelope::default() };
+        let mut message = Message { body: r#"{"lastError":null}"#.into(), envelope: Envelope::default() };
         let fates = (0..count)
             .map(|_| (reason.because("why").mark(&mut message, 3), message.envelope.history.retry_count))
             .collect();
-        (fates, message.body)
+        (fates, message.body.into())
     }
 
     #[test]

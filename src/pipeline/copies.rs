@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::message::material::Content;
+use crate::message::content::Content;
 use crate::store::{self, Store, Stores};
 
 type Found = Result<Option<Content>, store::Error>;

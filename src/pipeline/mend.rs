@@ -7,7 +7,8 @@ use anyhow::{Context, anyhow};
 use super::Pipeline;
 use crate::db::ledger::{Claim, Claimed};
 use crate::db::verification::Verification;
-use crate::message::material::{Content, Material};
+use crate::message::content::Content;
+use crate::message::material::Material;
 use crate::message::outcome::Outcome;
 use crate::store::Store;
 

@@ -6,15 +6,16 @@ use std::time::{Duration, Instant};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use parking_lot::Mutex;
+use ureq::http::header::CONTENT_LENGTH;
 use ureq::http::{HeaderName, HeaderValue, Method, Request, Response};
-use ureq::{Agent, AsSendBody};
+use ureq::{Agent, AsSendBody, SendBody};
 
 use super::error::{Class, Error};
 use super::sign::{Headers, Signer};
 use super::transport;
 use crate::config::store::{Kind, StoreConfig};
+use crate::message::content::Content;
 use crate::message::key;
-use crate::message::material::Content;
 use crate::support::net::Trust;
 
 /// No message, and so no object of ours, is larger.
@@ -140,7 +141,11 @@ impl Bucket {
             };
         }
         let answer = match content {
-            Some(content) => send(agent, request.body(&content.bytes[..]), deadline)?,
+            Some(content) => {
+                // With a length, ureq does not chunk the body, which OSS would refuse.
+                let request = request.header(CONTENT_LENGTH, content.size);
+                send(agent, request.body(SendBody::from_reader(&mut content.reader())), deadline)?
+            }
             None => send(agent, request.body(()), deadline)?,
         };
         if answer.status().is_success() { Ok(answer) } else { Err(Error::from_response(&answer)) }

@@ -16,7 +16,8 @@ pub use self::bucket::{Answer, Bucket};
 pub use self::error::{Class, Error};
 use self::health::Health;
 use crate::config::Config;
-use crate::message::material::{Content, Material};
+use crate::message::content::Content;
+use crate::message::material::Material;
 use crate::support::lanes::Lanes;
 use crate::support::threads;
 

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::bucket::{Answer, Bucket};
 use super::error::Error;
+use crate::message::content::Content;
 use crate::message::key;
-use crate::message::material::Content;
 use crate::support::text::random_id;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -32,7 +32,7 @@ impl<'a> Probe<'a> {
         Self {
             bucket,
             key: format!("{}.probe/{id}.json", key::PREFIX),
-            content: Content::new(format!(r#"{{"probe":"{}"}}"#, random_id()).into()),
+            content: Content::new(format!(r#"{{"probe":"{}"}}"#, random_id())),
         }
     }
 
@@ -43,7 +43,7 @@ impl<'a> Probe<'a> {
     /// Whether the store gives back what was written.
     pub fn read(&self) -> Result<bool, Error> {
         let found = self.bucket.get(&self.key, Instant::now() + TIMEOUT)?;
-        Ok(found.is_some_and(|found| found.bytes == self.content.bytes))
+        Ok(found.is_some_and(|found| found.md5 == self.content.md5))
     }
 
     pub fn delete(&self) -> Result<(), Error> {
@@ -70,7 +70,8 @@ impl<'a> Probe<'a> {
             .get_anonymously(&[base, &self.key].concat(), Instant::now() + timeout)
             .map_err(unknown)?;
         // A login page also answers 200, so it is the content that tells.
-        if answer.body().windows(self.content.bytes.len()).any(|part| part == self.content.bytes) {
+        let written = self.content.to_vec();
+        if answer.body().windows(written.len()).any(|part| part == written) {
             return Err(Unsafe::Public { at: base.into() });
         }
         match answer.status().as_u16() {

@@ -83,7 +83,7 @@ CREATE OR REPLACE FUNCTION identity_uploader_claim(
     _id varchar, _username text, _key text, _md5 bytea, _size integer, _compared boolean, _lease float8,
     OUT verdict text, OUT url text, OUT held_key text, OUT holders text[],
     OUT row_exists boolean, OUT has_url boolean, OUT recorded boolean)
-LANGUAGE plpgsql SET enable_seqscan = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = 500 SET jit = off AS $$
 DECLARE
     entry identity_uploader_ledger;
 BEGIN
@@ -113,7 +113,7 @@ END $$;
 -- Notes the stores that have the bytes and those that are owed them, and gives the row its URL.
 CREATE OR REPLACE FUNCTION identity_uploader_record(
     _id varchar, _md5 bytea, _url text, _stores text[], _owed_to text[], _owed_after float8, _touch boolean)
-RETURNS text LANGUAGE plpgsql SET enable_seqscan = off AS $$
+RETURNS text LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = 500 SET jit = off AS $$
 DECLARE
     holders text[];
 BEGIN
