@@ -19,9 +19,7 @@ def limit_rights(world, index, *actions):
     }
     policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
     sts = world.stack.minios[index].client("sts")
-    keys = sts.assume_role(RoleArn="arn:aws:iam::1:role/unused", RoleSessionName="test", Policy=policy)[
-        "Credentials"
-    ]
+    keys = sts.assume_role(RoleArn="arn:aws:iam::1:role/unused", RoleSessionName="test", Policy=policy)["Credentials"]
     world.settings["store"][index] |= {
         "access_key": keys["AccessKeyId"],
         "secret_key": keys["SecretAccessKey"],

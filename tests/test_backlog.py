@@ -1,8 +1,9 @@
 """`backlog park`, `process` and `release`."""
 
+from support import batch
+
 from rig.app import MAIN, RETRY_COUNT, TYPE_ID, Verification
 from rig.process import free_port, wait_for
-from support import batch
 
 
 def test_park_and_release_keep_bytes_and_properties(world, app):
@@ -33,9 +34,7 @@ def test_process_needs_no_broker_and_keeps_what_fails(world, app):
     world.run("backlog", "park")
     world.settings["rabbitmq"]["url"] = world.stack.broker.url_at(free_port())
 
-    assert world.json("backlog", "process", status=1) == [
-        {"done": 50, "failed_and_still_parked": 1, "dead_letters": 1}
-    ]
+    assert world.json("backlog", "process", status=1) == [{"done": 50, "failed_and_still_parked": 1, "dead_letters": 1}]
     assert all(map(world.in_every_store, good)) and app.urls() == 50
     assert [(held.certify_id, held.reason) for held in world.held("parked")] == [("no-row", "row_missing")]
     assert [(held.body, held.reason) for held in world.held("dead")] == [(b"not json", "not_json")]

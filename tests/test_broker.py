@@ -3,10 +3,10 @@
 import contextlib
 
 import pytest
+from support import batch
 
 from rig.app import DEAD, EXCHANGE, MAIN, MAIN_KEY, RETRY, RETRY_KEY, Verification
 from rig.process import free_port, succeeds, wait_for
-from support import batch
 
 
 def test_a_result_from_a_dead_connection_acks_nothing_on_the_next(world, app):

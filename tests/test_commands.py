@@ -3,9 +3,10 @@
 import hashlib
 import subprocess
 
+from support import as_spring_stored, batch, limit_rights, use_plain_role
+
 from rig.app import MAIN, Verification
 from rig.process import free_port, succeeds
-from support import as_spring_stored, batch, limit_rights, use_plain_role
 
 
 def failures(world):

@@ -23,9 +23,7 @@ secret_key = "hunter2"
 def migrate(binary, tmp_path, text):
     """`migrate` loads the whole file, and then tries only PostgreSQL."""
     (tmp_path / "my.toml").write_bytes(text.encode())
-    result = subprocess.run(
-        [binary, "--config", "my.toml", "migrate"], cwd=tmp_path, capture_output=True, text=True
-    )
+    result = subprocess.run([binary, "--config", "my.toml", "migrate"], cwd=tmp_path, capture_output=True, text=True)
     return result.returncode, result.stderr
 
 
@@ -69,9 +67,7 @@ def test_a_mistake_is_named_with_its_mend(binary, tmp_path, old, new, key, mend)
 
 def test_a_file_saved_on_windows_reads_the_same(binary, tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "PORT", "1")
-    status, error = migrate(
-        binary, tmp_path, "\ufeff" + GOOD.replace("\n", "\r\n").replace(":1/", ":${PORT}/")
-    )
+    status, error = migrate(binary, tmp_path, "\ufeff" + GOOD.replace("\n", "\r\n").replace(":1/", ":${PORT}/"))
     assert status == 1 and "Connection refused" in error
 
 
@@ -86,8 +82,6 @@ SUBCOMMANDS = "dlq list,dlq show,dlq replay,dlq discard,backlog park,backlog pro
 
 def test_each_command_has_an_example_and_completions(binary):
     for command in f"{COMMANDS},{SUBCOMMANDS}".split(","):
-        assert "Example: identity-uploader" in subprocess.check_output(
-            [binary, *command.split(), "--help"], text=True
-        )
+        assert "Example: identity-uploader" in subprocess.check_output([binary, *command.split(), "--help"], text=True)
     assert "backlog" in subprocess.check_output([binary, "completions", "bash"], text=True)
     assert subprocess.check_output([binary, "--version"], text=True).startswith("identity-uploader ")

@@ -2,10 +2,10 @@
 
 import psutil
 import pytest
+from support import batch
 
 from rig.app import Verification
 from rig.process import wait_for
-from support import batch
 
 
 def test_instances_that_start_together_create_the_tables_once(world):
@@ -70,9 +70,7 @@ def test_a_bad_row_affects_only_its_own_message_and_is_not_quoted(world, app):
     worker = world.start()
 
     dead = world.wait_for_dead(3)
-    assert {(letter.certify_id, letter.reason) for letter in dead} == {
-        (id, "row_refused") for id in ("c7", "c8", "c9")
-    }
+    assert {(letter.certify_id, letter.reason) for letter in dead} == {(id, "row_refused") for id in ("c7", "c8", "c9")}
     world.wait_for_urls(198)
     assert worker.count("retried") == 9
     assert "private words" not in worker.log and "outage" not in worker.log
@@ -81,9 +79,7 @@ def test_a_bad_row_affects_only_its_own_message_and_is_not_quoted(world, app):
 def read_only(world, on):
     with world.stack.postgres.connect("postgres") as admin:
         admin.execute(f"ALTER DATABASE {world.name} SET default_transaction_read_only = {on}")
-        admin.execute(
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s", [world.name]
-        )
+        admin.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s", [world.name])
     world.app.disconnect()
 
 
@@ -118,11 +114,7 @@ def test_an_outage_pauses_intake_and_spends_no_attempt(world, app, outage):
     end()
     world.wait_until_stored(*many)
     assert worker.count("retried") == worker.count("dead") == 0
-    assert (
-        worker.log.count("outage began service=postgres")
-        == worker.log.count("outage ended service=postgres")
-        == 1
-    )
+    assert worker.log.count("outage began service=postgres") == worker.log.count("outage ended service=postgres") == 1
 
 
 def test_connections_that_hang_for_good_are_left_behind(world, app):

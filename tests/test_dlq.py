@@ -1,10 +1,10 @@
 """`dlq list`, `show`, `replay` and `discard`."""
 
 import pytest
+from support import as_spring_stored, batch
 
 from rig.app import DEAD_KEY, MAIN, RETRY_COUNT, Verification
 from rig.process import wait_for
-from support import as_spring_stored, batch
 
 
 @pytest.fixture
@@ -30,11 +30,7 @@ def test_list_filters_and_shows_no_material(world, app, dead):
     assert listed(world) == ["c1", "c2", None]
     assert listed(world, "--reason", "row_missing") == ["c1", "c2"]
     assert listed(world, "--username", "张三") == listed(world, "--until", "2020-01-02") == ["c1"]
-    assert (
-        listed(world, "--since", "1h")
-        == listed(world, "--since", "2020-01-01T20:00:01+08:00")
-        == ["c2", None]
-    )
+    assert listed(world, "--since", "1h") == listed(world, "--since", "2020-01-01T20:00:01+08:00") == ["c2", None]
 
     table = world.run("dlq", "list").stdout + world.run("dlq", "show", dead[0].id).stdout
     assert b"\x1b" not in table and b"FEATURE_FACE" not in table

@@ -1,10 +1,10 @@
 """`erase`: everywhere, for good, and only that person."""
 
 import pytest
+from support import as_spring_stored
 
 from rig.app import DEAD_KEY, Verification
 from rig.process import wait_for
-from support import as_spring_stored
 
 TABLES = ["identity_uploader_ledger", "identity_uploader_owed", "identity_uploader_held", "mq_message"]
 
@@ -30,15 +30,11 @@ def test_a_person_is_erased_everywhere_and_nobody_else(world, app):
     world.run("erase", "--username", "li", status=2)
     assert world.in_every_store(stored)
     ids = ["dead", "outbox", "parked", "spring", "stored"]
-    assert world.json("erase", "--username", "li", "--yes") == [
-        {"erased": ids, "messages_deleted": 4, "remaining": []}
-    ]
+    assert world.json("erase", "--username", "li", "--yes") == [{"erased": ids, "messages_deleted": 4, "remaining": []}]
 
     assert [store.keys() for store in world.stores] == [[other.key]] * 2
     assert (app.urls(), app.url(other) is not None) == (1, True)
-    left = [
-        row for table in TABLES for (row,) in app.sql(f"SELECT jsonb_strip_nulls(to_jsonb(t)) FROM {table} t")
-    ]
+    left = [row for table in TABLES for (row,) in app.sql(f"SELECT jsonb_strip_nulls(to_jsonb(t)) FROM {table} t")]
     assert sorted((row for row in left if row["certify_id"] != "other"), key=str) == sorted(
         ({"erased": True, "stores": [], "certify_id": id} for id in ids), key=lambda row: row["certify_id"]
     )

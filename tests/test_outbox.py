@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from support import batch
 
 from rig.app import EXCHANGE, Verification
 from rig.process import free_port, wait_for
-from support import batch
 
 
 def insert(app, *bodies):
@@ -39,16 +39,15 @@ def test_a_row_travels_as_spring_would_send_it(world, app, no_stores):
     world.settings["outbox"]["class_type"] = "com.example.Default"
     queue = app.channel.queue_declare("", exclusive=True).method.queue
     app.channel.queue_bind(queue, "amq.direct", "other")
-    statement = "INSERT INTO mq_message (message_id, content, to_exchange, routing_key, class_type) VALUES (%s, '{}', 'amq.direct', 'other', %s)"
+    statement = """INSERT INTO mq_message (message_id, content, to_exchange, routing_key, class_type)
+                   VALUES (%s, '{}', 'amq.direct', 'other', %s)"""
     app.sql(statement, "short", None)
     app.sql(statement, "f" * 32, "com.example.Own")
     world.start(wait=False)
 
     wait_for("both", lambda: statuses(app) == {3: 2})
     sent = [app.channel.basic_get(queue, auto_ack=True)[1] for _ in range(2)]
-    assert {
-        (each.message_id, each.headers["__TypeId__"], each.content_type, each.delivery_mode) for each in sent
-    } == {
+    assert {(each.message_id, each.headers["__TypeId__"], each.content_type, each.delivery_mode) for each in sent} == {
         ("short", "com.example.Default", "application/json", 2),
         ("f" * 32, "com.example.Own", "application/json", 2),
     }
@@ -100,7 +99,8 @@ def test_only_old_arrived_records_are_deleted(world, app, no_stores):
 
 
 def test_an_applications_own_outbox_table_is_adopted(world, app):
-    app.sql("""CREATE TABLE mq_message (message_id char(32) PRIMARY KEY, content text NOT NULL, to_exchange varchar(255),
+    app.sql("""CREATE TABLE mq_message (
+               message_id char(32) PRIMARY KEY, content text NOT NULL, to_exchange varchar(255),
                routing_key varchar(255), class_type varchar(255), message_status smallint, create_time timestamp,
                update_time timestamp)""")
     app.add_rows([one := Verification("c1")])
@@ -137,14 +137,10 @@ def test_publish_needs_no_worker_and_reports_bad_lines(world, app):
 def test_publish_takes_one_pretty_printed_message_while_the_broker_is_down(world, app):
     app.add_rows([one := Verification("c1", "张三")])
     file = world.folder / "message.json"
-    file.write_text(
-        json.dumps(json.loads(one.body), indent=2, ensure_ascii=False), "utf-8-sig", newline="\r\n"
-    )
+    file.write_text(json.dumps(json.loads(one.body), indent=2, ensure_ascii=False), "utf-8-sig", newline="\r\n")
     world.settings["rabbitmq"]["url"] = world.stack.broker.url_at(free_port())
 
-    assert world.json("publish", file, "--rate", 5) == [
-        {"arrived": 0, "waiting_in_outbox": 1, "bad_lines": 0}
-    ]
+    assert world.json("publish", file, "--rate", 5) == [{"arrived": 0, "waiting_in_outbox": 1, "bad_lines": 0}]
     world.settings["rabbitmq"]["url"] = world.stack.broker.url
     world.start()
     world.wait_until_stored(one)

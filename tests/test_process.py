@@ -7,12 +7,12 @@ import socket
 
 import psutil
 import pytest
+from support import batch
 
 from rig.app import Verification
 from rig.process import Process, wait_for
 from rig.servers import ACCESS_KEY, BROKER_PASSWORD, DATABASE_PASSWORD, SECRET_KEY
 from rig.world import ROOT
-from support import batch
 
 
 @pytest.fixture
@@ -74,9 +74,7 @@ def test_unknown_certificates_are_refused_everywhere(world):
     world.settings["postgres"]["url"] += "?sslmode=require"
     del world.settings["tls"]
 
-    failures = {
-        row["check"]: row["detail"] for row in world.json("check", status=1) if row["result"] == "FAIL"
-    }
+    failures = {row["check"]: row["detail"] for row in world.json("check", status=1) if row["result"] == "FAIL"}
     assert [*failures] == ["rabbitmq login", "postgres login", "cos write", "oss write"]
     assert all("UnknownIssuer" in detail for detail in failures.values())
 
@@ -119,14 +117,8 @@ def test_the_most_verbose_log_holds_no_material_and_no_secret(world, app):
         ["publish"],
     ]
     results = [world.run(*command, status=None, stdin=quoted) for command in commands]
-    said = (
-        worker.log
-        + worker.http("/metrics")[1]
-        + "".join((each.stdout + each.stderr).decode() for each in results)
-    )
-    said += str(
-        app.sql("SELECT last_error FROM identity_uploader_held UNION SELECT last_error FROM mq_message")
-    )
+    said = worker.log + worker.http("/metrics")[1] + "".join((each.stdout + each.stderr).decode() for each in results)
+    said += str(app.sql("SELECT last_error FROM identity_uploader_held UNION SELECT last_error FROM mq_message"))
     secrets = [ACCESS_KEY, SECRET_KEY, BROKER_PASSWORD, DATABASE_PASSWORD, "rig-session-token", "Signature="]
     assert [leak for leak in [one.face[:12], Verification("c2").face[:12], *secrets] if leak in said] == []
     assert "[DEBUG] stored" in worker.log
@@ -139,9 +131,7 @@ def test_metrics_tell_the_story_without_names(world, app):
     worker = world.start()
     app.send(Verification("c1", "somebody"))
     app.publish(b"not json")
-    app.sql(
-        "INSERT INTO mq_message (content, routing_key, create_time) VALUES ('', 'unbound', now() - interval '1 h')"
-    )
+    app.sql("INSERT INTO mq_message (content, routing_key, create_time) VALUES ('', 'unbound', now() - interval '1 h')")
 
     expected = {
         'messages_total{outcome="stored"}': 1,
@@ -158,10 +148,7 @@ def test_metrics_tell_the_story_without_names(world, app):
     wait_for("the outbox's lag", lambda: worker.metric("outbox_lag_seconds") >= 3600)
     text = worker.http("/metrics")[1]
     assert "somebody" not in text
-    assert all(
-        name in text
-        for name in re.findall(r"identity_uploader_\w+", (ROOT / "deploy/alerts.yml").read_text())
-    )
+    assert all(name in text for name in re.findall(r"identity_uploader_\w+", (ROOT / "deploy/alerts.yml").read_text()))
 
 
 def test_systemd_is_told_of_readiness_life_and_the_end(world):
@@ -187,9 +174,7 @@ def test_supervisord_restarts_after_a_kill_but_not_after_exit_2(world, app):
     (world.folder / "supervisord.conf").write_text(
         "[supervisord]\nnodaemon=true\n" + program.replace("/var/log/identity-uploader.log", str(log))
     )
-    supervisor = Process(
-        [shutil.which("supervisord"), "-c", "supervisord.conf"], world.folder / "supervisor.out", {}
-    )
+    supervisor = Process([shutil.which("supervisord"), "-c", "supervisord.conf"], world.folder / "supervisor.out", {})
     world.callback(supervisor.kill)
 
     def kill_once_consuming(times):

@@ -104,9 +104,7 @@ def test_the_count_is_read_in_any_width_and_behind_any_header(world, app):
         b"S\0\0\0\0013",
     ]
     tables = [COUNT + value for value in values]
-    tables += [
-        before + COUNT + b"b\3" for before in (b"\1aS\0\0\0\2\xd5\xc5", b"\2\xd5\xc5V", b"\1a" + nested)
-    ]
+    tables += [before + COUNT + b"b\3" for before in (b"\1aS\0\0\0\2\xd5\xc5", b"\2\xd5\xc5V", b"\1a" + nested)]
     for number, table in enumerate(tables):
         publish_raw(app, Verification(f"c{number}").body, table)
 

@@ -2,10 +2,10 @@
 
 import psutil
 import pytest
+from support import batch, limit_rights
 
 from rig.app import Verification
 from rig.process import wait_for
-from support import batch, limit_rights
 
 
 @pytest.mark.parametrize("mode", ["hang", "503", "403", "reset"])
@@ -26,9 +26,7 @@ def test_a_sick_store_is_left_out_taken_back_and_given_its_copies(world, app, mo
     world.wait_until_stored(*many)
     wait_for("the debts to be paid", lambda: not world.owed())
     assert worker.count("retried") == 0
-    assert (
-        worker.log.count("outage began service=store") == worker.log.count("outage ended service=store") == 1
-    )
+    assert worker.log.count("outage began service=store") == worker.log.count("outage ended service=store") == 1
     assert len(worker.log.splitlines()) < 12
 
 

@@ -3,11 +3,11 @@
 import json
 
 import pytest
+from support import limit_rights
 
 from rig.app import Verification
 from rig.process import free_port, wait_for
 from rig.servers import STORE_DOMAIN
-from support import limit_rights
 
 AWKWARD = Verification("c 1+", "张 三+@%?#~*")
 
@@ -66,9 +66,7 @@ def test_write_only_credentials_with_a_session_token_are_enough(world, app):
 def make_public(bucket):
     rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject"}
     rule["Resource"] = f"arn:aws:s3:::{bucket.name}/identity-material/*"
-    bucket.s3.put_bucket_policy(
-        Bucket=bucket.name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]})
-    )
+    bucket.s3.put_bucket_policy(Bucket=bucket.name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
 
 
 def test_a_public_bucket_gets_nothing_until_it_is_private(world, app):

@@ -52,9 +52,7 @@ def test_ids_that_escape_to_one_key_never_share_an_object(world, app):
 def test_unknown_fields_a_byte_order_mark_and_an_object_are_accepted(world, app):
     world.start()
     app.add_rows([Verification("c1")])
-    app.publish(
-        b'\xef\xbb\xbf{"new":[1],"username":"user","certifyId":"c1","materialInfo":{ "a": 1.50 }}\r\n'
-    )
+    app.publish(b'\xef\xbb\xbf{"new":[1],"username":"user","certifyId":"c1","materialInfo":{ "a": 1.50 }}\r\n')
 
     world.wait_for_urls(1)
     assert world.stores[1].get(Verification("c1").key) == b'{ "a": 1.50 }'

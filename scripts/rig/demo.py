@@ -51,8 +51,7 @@ def tell(world: World) -> None:
 
     def versions() -> list[object]:
         objects = [
-            store.s3.list_objects_v2(Bucket="material", Prefix=people[0].key)["Contents"]
-            for store in world.stores
+            store.s3.list_objects_v2(Bucket="material", Prefix=people[0].key)["Contents"] for store in world.stores
         ]
         return [
             objects,
@@ -71,17 +70,12 @@ def tell(world: World) -> None:
     say(f"   {wait_for('its URL', lambda: app.url(people[3]))}")
     say(f"   copies owed: {world.owed()}")
 
-    say(
-        "\n4. Both stores are down. One message is retried three times, 10 s apart, and then kept as a dead letter."
-    )
+    say("\n4. Both stores are down. One message is retried three times, 10 s apart, and then kept as a dead letter.")
     oss.kill()
     app.send(people[4])
     for text, count in [("retrying", 1), ("retrying", 2), ("retrying", 3), ("dead letter", 1)]:
         worker.wait_for_log(text, count)
-        say(
-            "   "
-            + [line for line in worker.log.splitlines() if text in line][count - 1].split(" last_error")[0]
-        )
+        say("   " + [line for line in worker.log.splitlines() if text in line][count - 1].split(" last_error")[0])
 
     say("\n5. The stores return. The owed copy is made unasked; the dead letter waits for a person.")
     cos.start()
@@ -110,9 +104,7 @@ def leave_running(world: World) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
-    parser.add_argument(
-        "--keep", action="store_true", help="leave everything running afterwards, until Ctrl-C"
-    )
+    parser.add_argument("--keep", action="store_true", help="leave everything running afterwards, until Ctrl-C")
     keep = parser.parse_args().keep
     servers.exit_on_signals()
     binary = build()

@@ -88,9 +88,7 @@ class FaultTest:
         """Returns in the midst of a burst, with the worker consuming."""
         self.worker.wait_until_ready()
         self.allowed, midway = allowed, (self.allowed + allowed) // 2
-        wait_for(
-            "traffic", lambda: self.sent >= midway or (producer.done() and producer.result()), 300, 0.005
-        )
+        wait_for("traffic", lambda: self.sent >= midway or (producer.done() and producer.result()), 300, 0.005)
 
     def produce(self) -> None:
         """Sends each message until it is confirmed: one in five through the outbox, one in twenty twice."""

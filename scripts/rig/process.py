@@ -88,9 +88,7 @@ class Process:
         def checked() -> T | None:
             was_running, value = self.running, check()
             if not value and not was_running:
-                raise RuntimeError(
-                    f"{self.log_file.stem} exited with {self.child.returncode}:\n{self.log[-2000:]}"
-                )
+                raise RuntimeError(f"{self.log_file.stem} exited with {self.child.returncode}:\n{self.log[-2000:]}")
             return value
 
         return wait_for(what, checked, seconds)

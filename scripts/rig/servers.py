@@ -134,14 +134,10 @@ class RabbitMq(Server):
         return Process([_program("rabbitmq-server")], self.home / "rabbitmq.log", self.env)
 
     def ready(self) -> bool:
-        return listening(self.tls_port) and succeeds(
-            lambda: self.connect().close(), pika.exceptions.AMQPError
-        )
+        return listening(self.tls_port) and succeeds(lambda: self.connect().close(), pika.exceptions.AMQPError)
 
     def connect(self) -> Any:
-        return pika.BlockingConnection(
-            pika.URLParameters(f"{self.url}?heartbeat=0&blocked_connection_timeout=60")
-        )
+        return pika.BlockingConnection(pika.URLParameters(f"{self.url}?heartbeat=0&blocked_connection_timeout=60"))
 
     def ctl(self, *arguments: str) -> str:
         log = self.home / f"ctl-{secrets.token_hex(4)}.log"
@@ -170,9 +166,7 @@ class Postgres(Server):
             "UTF8",
             "--no-sync",
         ]
-        initdb = Process(
-            [_program("initdb"), *options, "-D", home / "data"], home / "initdb.log", {}, **self.user
-        )
+        initdb = Process([_program("initdb"), *options, "-D", home / "data"], home / "initdb.log", {}, **self.user)
         if initdb.child.wait(120):
             raise RuntimeError(initdb.log)
 
@@ -217,9 +211,7 @@ class PgBouncer(Server):
         program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
         if not program:
             raise RuntimeError("install pgbouncer, for example with apt-get")
-        return Process(
-            [program, self.home / "pgbouncer.ini"], self.home / "pgbouncer.log", {}, **_unprivileged()
-        )
+        return Process([program, self.home / "pgbouncer.ini"], self.home / "pgbouncer.log", {}, **_unprivileged())
 
 
 class Minio(Server):
@@ -246,9 +238,7 @@ class Minio(Server):
         return Process([*argv, "--certs-dir", self.certificates.ca.parent], self.home / "minio.log", env)
 
     def ready(self) -> bool:
-        return succeeds(
-            self.s3.list_buckets, botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError
-        )
+        return succeeds(self.s3.list_buckets, botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError)
 
 
 class Stack:

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pika
@@ -21,9 +22,7 @@ def faults(stack: servers.Stack) -> bool:
         began, seed = time.monotonic(), int(os.environ.get("SEED", 1))
         figures = FaultTest(world, seed, messages=100_000).run(faults=220)
         print(f"seed {seed}, {time.monotonic() - began:.0f} s: {figures}")
-        print(
-            "dead letters:", world.app.sql("SELECT reason, count(*) FROM identity_uploader_held GROUP BY 1")
-        )
+        print("dead letters:", world.app.sql("SELECT reason, count(*) FROM identity_uploader_held GROUP BY 1"))
         return not figures.lost
 
 
@@ -47,7 +46,8 @@ def memory(stack: servers.Stack) -> bool:
     with World(stack, build("--release")) as world:
         for store in world.stand_ins():
             store.keep_bodies = False
-        proxy, worker, megabytes = world.proxy_broker(), world.start(), []
+        proxy, worker = world.proxy_broker(), world.start()
+        megabytes: list[float] = []
         for part in range(10):
             world.app.send(*(Verification(f"c{part}-{n}", size=2048) for n in range(20_000)))
             proxy.cut()
@@ -82,10 +82,7 @@ def cluster(stack: servers.Stack) -> bool:
         done_before = app.urls()
         doomed.kill()
         for one in many[9000:]:
-            wait_for(
-                "a confirm",
-                lambda body=one.body: succeeds(lambda: app.publish(body), pika.exceptions.AMQPError),
-            )  # type: ignore[misc]
+            wait_for("a confirm", partial(succeeds, partial(app.publish, one.body), pika.exceptions.AMQPError))
         world.wait_until_stored(*many)
         print(f"killed the leader {doomed.node} after {done_before} of 10000; {leader(app.broker)} took over")
         print("stored by each instance:", [worker.count("stored") for worker in workers])

@@ -73,11 +73,7 @@ class StandIn(Listener):
 
     def settings(self) -> dict[str, object]:
         host = STORE_DOMAIN if self.vendor else "127.0.0.1"
-        place = (
-            {"bucket": self.vendor.bucket, "region": self.vendor.region}
-            if self.vendor
-            else {"bucket": "material"}
-        )
+        place = {"bucket": self.vendor.bucket, "region": self.vendor.region} if self.vendor else {"bucket": "material"}
         return {"kind": self.kind, "endpoint": f"https://{host}:{self.port}", **place}
 
     def url_of(self, key: str) -> str:
@@ -92,9 +88,7 @@ class StandIn(Listener):
         with self._tls.wrap_socket(connection, server_side=True) as tls, tls.makefile("rb") as reader:
             while line := reader.readline():
                 method, path, _ = line.decode().split()
-                fields = (
-                    field.decode().split(":", 1) for field in iter(lambda: reader.readline().strip(), b"")
-                )
+                fields = (field.decode().split(":", 1) for field in iter(lambda: reader.readline().strip(), b""))
                 headers = {name.lower(): value.strip() for name, value in fields}
                 request = Request(method, path, headers, reader.read(int(headers.get("content-length", 0))))
                 mode = "ok" if self.spare_probes and "/.probe/" in path else self.mode
@@ -113,9 +107,7 @@ class StandIn(Listener):
                 headers["Location"] = self.url_of("elsewhere")
                 raise Refusal(*FAULTS[mode])
             status, body = 200, self._act(request, self._key(request))
-            headers |= {
-                name: value for name, value in request.headers.items() if name.endswith("-encryption")
-            }
+            headers |= {name: value for name, value in request.headers.items() if name.endswith("-encryption")}
         except Refusal as refusal:
             # Like the real ones, it echoes what must not reach a log.
             echo = request.headers.get("authorization")

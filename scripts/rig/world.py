@@ -8,6 +8,7 @@ import subprocess
 import urllib.error
 import urllib.request
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from urllib.parse import quote
@@ -82,9 +83,7 @@ class Worker(Process):
 
     def metric(self, series: str) -> float:
         lines = self.http("/metrics")[1].splitlines()
-        return sum(
-            float(line.split()[-1]) for line in lines if line.startswith(f"identity_uploader_{series} ")
-        )
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"identity_uploader_{series} "))
 
     def count(self, outcome: str) -> int:
         return int(self.metric(f'messages_total{{outcome="{outcome}"}}'))
@@ -123,8 +122,7 @@ class World(contextlib.ExitStack):
         keys = {"access_key": ACCESS_KEY, "secret_key": SECRET_KEY}
         self.stores: Sequence[Any] = stores
         self.settings["store"] = [
-            {"name": name, **store.settings(), **keys}
-            for name, store in zip(("cos", "oss"), stores, strict=False)
+            {"name": name, **store.settings(), **keys} for name, store in zip(("cos", "oss"), stores, strict=False)
         ]
 
     def stand_ins(self, kinds: Sequence[str] = ("s3", "s3")) -> list[StandIn]:
@@ -175,9 +173,7 @@ class World(contextlib.ExitStack):
     ) -> subprocess.CompletedProcess[bytes]:
         """Runs a command to its end, which must be `status`."""
         argv = [str(part) for part in (self.binary, "--config", config or self.write_config(), *arguments)]
-        result = subprocess.run(
-            argv, input=stdin, capture_output=True, env=self.env, cwd=self.folder, timeout=600
-        )
+        result = subprocess.run(argv, input=stdin, capture_output=True, env=self.env, cwd=self.folder, timeout=600)
         if status is not None and result.returncode != status:
             raise AssertionError(
                 f"{arguments} exited with {result.returncode}:\n{(result.stdout + result.stderr).decode()[-3000:]}"
@@ -192,9 +188,7 @@ class World(contextlib.ExitStack):
         return self.app.db.cursor(row_factory=namedtuple_row).execute(statement, [state]).fetchall()
 
     def wait_for_dead(self, count: int = 1) -> list[Any]:
-        return wait_for(
-            f"{count} dead letters", lambda: len(dead := self.held("dead")) >= count and dead or None
-        )
+        return wait_for(f"{count} dead letters", lambda: len(dead := self.held("dead")) >= count and dead or None)
 
     def owed(self) -> int:
         return int(self.app.value("SELECT count(*) FROM identity_uploader_owed"))
@@ -208,6 +202,7 @@ class World(contextlib.ExitStack):
     def wait_until_stored(self, *verifications: Verification) -> None:
         """Waits until each has its URL, and its exact bytes in every store."""
         for each in verifications:
-            wait_for(
-                f"{each} to be stored", lambda each=each: self.app.url(each) and self.in_every_store(each)
-            )  # type: ignore[misc]
+            wait_for(f"{each} to be stored", partial(self.is_stored, each))
+
+    def is_stored(self, verification: Verification) -> bool:
+        return bool(self.app.url(verification)) and self.in_every_store(verification)
