@@ -113,6 +113,22 @@ def test_under_an_alarm_successes_are_acked_and_shutdown_is_bounded(world, app):
     assert world.wait_for_dead()[0].body == b"not json"
 
 
+def test_under_an_alarm_failures_do_not_fill_the_prefetch(world, app):
+    world.stand_ins()
+    world.declare()
+    world.settings["worker"]["threads"] = 4
+    app.flood(b"not json %d" % number for number in range(30))
+    late = batch(30, "late")
+    app.flood(one.body for one in late)
+    app.send(*batch(50))
+    with alarm(world.stack.broker):
+        world.start().wait_for_count("stored", 50)
+        app.add_rows(late)
+
+    world.wait_until_stored(*late)
+    world.wait_for_dead(30)
+
+
 def test_a_copy_that_an_alarm_held_back_is_sent_once(world, app):
     world.declare()
     app.publish(b"not json")

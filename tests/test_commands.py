@@ -54,6 +54,13 @@ def test_check_finds_a_public_bucket_a_wrong_clock_and_no_encryption(world):
     assert [*failures(world)] == ["cos encryption", "cos clock", "oss privacy"]
 
 
+def test_check_knows_that_an_applications_outbox_must_be_altered(world, app):
+    app.sql("CREATE TABLE mq_message (message_id char(32))")
+    app.sql(f"GRANT ALL ON SCHEMA public TO {(role := use_plain_role(world))}")
+    app.sql(f"GRANT ALL ON mq_message, identity_verification TO {role}")
+    assert [*failures(world)] == ["postgres own tables"]
+
+
 def test_migrate_prints_what_lets_a_plain_role_run(world, app):
     role = use_plain_role(world)
     worker = world.start(wait=False)

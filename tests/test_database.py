@@ -58,7 +58,7 @@ def test_a_bad_row_affects_only_its_own_message_and_is_not_quoted(world, app):
     app.sql("""
         ALTER TABLE identity_verification ADD CHECK (certify_id <> 'c7' OR material_info_url IS NULL);
         CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-            IF NEW.certify_id = 'c8' THEN RAISE insufficient_privilege USING MESSAGE = 'private words'; END IF;
+            IF NEW.certify_id = 'c8' THEN RAISE disk_full USING MESSAGE = 'private words'; END IF;
             IF NEW.certify_id = 'c9' THEN RETURN NULL; END IF;
             RETURN NEW;
         END $$;
@@ -115,6 +115,20 @@ def test_an_outage_pauses_intake_and_spends_no_attempt(world, app, outage):
     world.wait_until_stored(*many)
     assert worker.count("retried") == worker.count("dead") == 0
     assert worker.log.count("outage began service=postgres") == worker.log.count("outage ended service=postgres") == 1
+
+
+def test_a_trigger_that_refuses_every_row_is_an_outage(world, app):
+    app.sql("""CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'no'; END $$;
+               CREATE TRIGGER refuse BEFORE UPDATE ON identity_verification FOR EACH ROW EXECUTE FUNCTION refuse()""")
+    world.stand_ins()
+    worker, many = world.start(), batch(200)
+    app.send(*many)
+
+    worker.wait_until_idle("paused: PostgreSQL refused: a trigger raised an error")
+    assert worker.count("retried") < 10
+    app.sql("DROP TRIGGER refuse ON identity_verification")
+    world.wait_until_stored(*many)
+    assert world.held("dead") == []
 
 
 def test_connections_that_hang_for_good_are_left_behind(world, app):

@@ -91,3 +91,17 @@ def test_with_a_store_down_it_says_what_remains_and_can_be_run_again(world, app)
     assert world.json("verify", status=1)[0]["problem"] == "half erased"
     world.run("erase", "--username", "user", "--yes")
     assert second.get(one.key) is None
+
+
+def test_it_never_claims_what_it_did_not_do_and_spares_other_messages(world, app):
+    worker = world.start()
+    app.send(one := Verification("c1"))
+    world.wait_until_stored(one)
+    worker.stop()
+    app.sql("""INSERT INTO mq_message (content, to_exchange) VALUES ('{"username":"user"}', 'accounts')""")
+    world.use_stores(world.stores[:1])
+
+    assert b"nothing was erased" in world.run("erase", "--username", "usre", "--yes", status=1).stderr
+    (remaining,) = world.json("erase", "--username", "user", "--yes", status=1)[0]["remaining"]
+    assert (remaining["store"], remaining["key"]) == ("oss", one.key)
+    assert app.value("SELECT count(content) FROM mq_message") == 1

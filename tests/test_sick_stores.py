@@ -83,6 +83,31 @@ def test_a_store_that_is_merely_slow_gets_its_copies_directly(world, app):
     assert worker.metric('upload_errors_total{store="oss"}') == 0
 
 
+def test_a_store_that_is_slow_for_material_alone_earns_its_grace(world, app):
+    _, slow = world.stand_ins()
+    slow.delay, slow.spare_probes = 0.8, True
+    worker, many = world.start(), batch(64)
+    app.send(*many)
+    world.wait_until_stored(*many)
+    errors = worker.metric('upload_errors_total{store="oss"}')
+    app.send(*(more := batch(64, "more")))
+
+    worker.wait_for_count("stored", 128)
+    assert all(map(world.in_every_store, more))
+    assert worker.metric('upload_errors_total{store="oss"}') == errors
+
+
+def test_stores_that_pass_only_probes_spend_one_attempt_at_each_return(world, app):
+    (store,) = world.stand_ins(["s3"])
+    world.settings["worker"]["threads"] = 1
+    store.mode, store.spare_probes = "503", True
+    worker = world.start()
+    app.send(*batch(200))
+
+    worker.wait_for_log("outage began service=store", count=4)
+    assert worker.count("retried") <= 9 + worker.log.count("outage began service=store")
+
+
 def test_a_straggler_runs_on_and_pays_its_own_debt(world, app):
     _, late = world.stand_ins()
     worker, one = world.start(), Verification("c1")

@@ -99,13 +99,18 @@ def test_a_private_bucket_behind_an_open_public_url_gets_nothing(world, app):
     world.use_stores([origin])
     world.settings["store"][0]["public_url"] = cdn.url_of("")
 
-    world.start(wait=False).wait_until_idle(f"anyone can read objects at {cdn.url_of('')}")
+    worker = world.start(wait=False)
+    worker.wait_until_idle(f"anyone can read objects at {cdn.url_of('')}")
+    cdn.mode = "503"
+    worker.wait_until_idle("it was public, and is not yet shown to be private")
+    cdn.mode, cdn.public = "ok", False
+    worker.wait_until_ready()
 
 
 def test_each_process_has_its_own_probe_key(world):
     limit_rights(world, 0, "s3:PutObject")
     world.start(), world.start()
-    probes = world.stores[0].s3.list_objects_v2(Bucket=world.name, Prefix="identity-material/.probe/")
+    probes = world.stores[0].s3.list_objects_v2(Bucket=world.name, Prefix="identity-material/_probe/")
     assert probes["KeyCount"] == 2
 
 

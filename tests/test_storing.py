@@ -1,5 +1,6 @@
 """The job itself: every row of "What becomes of a message" that ends in an ack."""
 
+import hashlib
 import json
 
 import pytest
@@ -180,6 +181,16 @@ class TestRowsThatSpringWrote:
 
         assert world.wait_for_dead()[0].reason == "conflict"
         assert [store.get(old.key) for store in world.stores] == [None, old.material]
+
+    def test_an_earlier_claim_that_stored_nothing_overwrites_nothing(self, world, app, old):
+        world.start()
+        rival = Verification("c1", "张三", variant=1)
+        claim = "INSERT INTO identity_uploader_ledger (certify_id, object_key, md5, size) VALUES ('c1', %s, %s, %s)"
+        app.sql(claim, rival.key, hashlib.md5(rival.material).digest(), len(rival.material))
+        app.publish(rival.body)
+
+        assert world.wait_for_dead()[0].reason == "conflict"
+        assert world.stores[1].get(old.key) == old.material
 
     def test_an_object_that_cannot_be_found_is_not_guessed_at(self, world, app, old):
         world.stores[1].delete(old.key)

@@ -59,7 +59,7 @@ class StandIn(Listener):
         self.last_put: Request | None = None
         self.secret_key = SECRET_KEY
         self.mode = "ok"  # Or "hang", "reset", or one of FAULTS.
-        self.spare_probes = False  # Whether the probe object escapes the mode.
+        self.spare_probes = False  # Whether the probe object escapes the mode and the delay.
         self.public = False
         self.delay = 0.0
         self.keep_bodies = True
@@ -91,17 +91,17 @@ class StandIn(Listener):
                 fields = (field.decode().split(":", 1) for field in iter(lambda: reader.readline().strip(), b""))
                 headers = {name.lower(): value.strip() for name, value in fields}
                 request = Request(method, path, headers, reader.read(int(headers.get("content-length", 0))))
-                mode = "ok" if self.spare_probes and "/.probe/" in path else self.mode
+                mode, delay = ("ok", 0) if self.spare_probes and "/_probe/" in path else (self.mode, self.delay)
                 if mode == "hang":
                     reader.read()
                 if mode in ("hang", "reset") or len(request.body) < int(headers.get("content-length", 0)):
                     return
+                time.sleep(delay)
                 tls.sendall(self._respond(request, mode))
 
     def _respond(self, request: Request, mode: str) -> bytes:
         headers = {"Date": formatdate(time.time() + self.clock_skew, usegmt=True)}
         headers[f"x-{self.kind if self.vendor else 'amz'}-request-id"] = "request-1"
-        time.sleep(self.delay)
         try:
             if mode in FAULTS:
                 headers["Location"] = self.url_of("elsewhere")
@@ -156,7 +156,7 @@ class StandIn(Listener):
 
     def _act(self, request: Request, key: str) -> bytes:
         if request.method == "PUT":
-            if "/.probe/" not in key:
+            if "/_probe/" not in key:
                 self.held += not self.hold.is_set()
                 self.hold.wait()
                 self.puts[key] += 1

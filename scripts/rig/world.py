@@ -67,7 +67,7 @@ class Bucket:
 
     def keys(self) -> list[str]:
         found = self.s3.list_objects_v2(Bucket=self.name).get("Contents", [])
-        return [item["Key"] for item in found if "/.probe/" not in item["Key"]]
+        return [item["Key"] for item in found if "/_probe/" not in item["Key"]]
 
 
 class Worker(Process):

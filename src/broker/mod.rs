@@ -1,5 +1,6 @@
 //! RabbitMQ. amiquip is used nowhere else, and each of its traps is dealt with here.
 
+mod fuse;
 mod link;
 mod properties;
 pub mod publisher;
@@ -7,6 +8,9 @@ mod screen;
 mod stream;
 pub mod subscription;
 pub mod topology;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use crate::config::{BrokerConfig, Config};
 use crate::support::net::Trust;
@@ -16,11 +20,13 @@ use crate::support::net::Trust;
 pub struct Broker {
     pub config: BrokerConfig,
     trust: Trust,
+    /// The address that a new connection tries first.
+    first_address: Arc<AtomicUsize>,
 }
 
 impl Broker {
     pub fn new(config: &Config) -> Self {
-        Self { config: config.broker.clone(), trust: config.trust.clone() }
+        Self { config: config.broker.clone(), trust: config.trust.clone(), first_address: Arc::default() }
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use amiquip::{Confirm, Publish, Return};
 use crossbeam_channel::{Receiver, TryRecvError};
 
+pub use super::fuse::Alarm;
 use super::link::Link;
 use super::{Broker, Error, PRECONDITION_FAILED, properties, topology};
 use crate::message::Message;
@@ -37,6 +38,7 @@ pub enum Unsent {
 pub struct Publisher {
     broker: Broker,
     session: Option<Session>,
+    alarm: Alarm,
 }
 
 struct Session {
@@ -51,7 +53,11 @@ type Results = Vec<Option<Result<(), Unsent>>>;
 impl Publisher {
     /// Connects when first used, and again whenever the connection has been lost.
     pub fn new(broker: &Broker) -> Self {
-        Self { broker: broker.clone(), session: None }
+        Self { broker: broker.clone(), session: None, alarm: Alarm::default() }
+    }
+
+    pub fn alarm(&self) -> Alarm {
+        self.alarm.clone()
     }
 
     /// Returns one result for each message, in order. `Ok` means that a queue has it.
@@ -102,19 +108,19 @@ impl Publisher {
             |session: &Session| !matches!(session.confirms.try_recv(), Err(TryRecvError::Disconnected));
         let mut session = match self.session.take().filter(alive) {
             Some(session) => session,
-            None => Session::open(&self.broker)?,
+            None => Session::open(&self.broker, &self.alarm)?,
         };
-        let value = work(&mut session)?;
+        let value = work(&mut session).inspect_err(|_| session.link.distrust(&self.broker))?;
         self.session = Some(session);
         Ok(value)
     }
 }
 
 impl Session {
-    fn open(broker: &Broker) -> Result<Self, Error> {
+    fn open(broker: &Broker, alarm: &Alarm) -> Result<Self, Error> {
         let mut link = Link::open(broker)?;
-        topology::declare(&link, &broker.config)?;
-        link.wait_out_alarms()?;
+        topology::declare(&link, &broker.config).inspect_err(|_| link.distrust(broker))?;
+        link.wait_out_alarms(alarm)?;
         let (confirms, returns) = Self::listen(&link)?;
         Ok(Self { link, confirms, returns, published: 0 })
     }

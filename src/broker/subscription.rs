@@ -57,12 +57,15 @@ impl Broker {
         // Declared first to be dropped last: amiquip fails if this goes before the channel does.
         let _inbox;
         let link = Link::open(self)?;
-        topology::declare(&link, &self.config)?;
-        let backlog_at_start = topology::depth(&link, queue)?.ready;
-        let consumer = link.call(|channel| {
-            channel.qos(0, prefetch, false)?;
-            channel.basic_consume(queue, ConsumerOptions::default())
-        })?;
+        let open = || {
+            topology::declare(&link, &self.config)?;
+            let backlog = topology::depth(&link, queue)?.ready;
+            link.call(|channel| {
+                channel.qos(0, prefetch, false)?;
+                Ok((channel.basic_consume(queue, ConsumerOptions::default())?, backlog))
+            })
+        };
+        let (consumer, backlog_at_start) = open().inspect_err(|_| link.distrust(self))?;
         _inbox = consumer.receiver().clone();
         let (unsettled, declared) = (BTreeMap::new(), Instant::now());
         let mut subscription = Subscription {

@@ -20,7 +20,7 @@ use crate::pipeline::Pipeline;
 use crate::support::threads;
 
 /// Nothing tells the size of what comes next, so this is what bounds `park`'s memory.
-const PARK_PREFETCH: u16 = 56;
+const PARK_PREFETCH: u16 = 48;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

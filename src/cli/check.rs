@@ -123,9 +123,10 @@ fn database(config: &Config, report: &mut Report) {
         ),
         Ok(schema::VERSION) => ok(format!("version {}", schema::VERSION)),
         Ok(_) if survey.may_create_tables => ok("will be created by run"),
-        Ok(_) => {
-            fail("this role may not create them", "have an administrator run the output of `migrate --print`")
-        }
+        Ok(_) => fail(
+            "this role may not create or alter them",
+            "have an administrator run the output of `migrate --print`",
+        ),
         Err(error) => fail(error, ""),
     };
     report.add("postgres own tables", tables);

@@ -11,6 +11,7 @@ use time::format_description::well_known::Rfc3339;
 use super::output::{self, Output};
 use super::progress::{self, Rate};
 use super::{Finding, Usage, example, send_back};
+use crate::broker::Broker;
 use crate::config::Config;
 use crate::db::held::{self, Filter, Held, Selection, State};
 use crate::db::{BATCH_ROWS, Db, ledger, verification};
@@ -139,6 +140,8 @@ pub fn run(config: &Config, out: &mut Output, command: Command) -> anyhow::Resul
                     selection.count
                 );
                 output::confirm(&question, choice.yes)?;
+                // The rows lose their URLs until the replay, so it must be possible.
+                Broker::new(config).declare()?;
                 take_over_ids(config, db, &selection)?;
             }
             send_back::run(config, out, db, selection, &rate)

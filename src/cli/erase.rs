@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use anyhow::bail;
 use serde_json::{Value, json};
 
 use super::output::{self, Output};
@@ -38,15 +39,19 @@ pub fn run(config: &Config, out: &mut Output, arguments: &Arguments) -> anyhow::
         })
     };
     let known = ids_of(Vec::new())?;
-    let (outbox_rows, named_in_outbox) = search_outbox(db, username, &known)?;
+    let (outbox_rows, named_in_outbox) = search_outbox(config, db, username, &known)?;
     let ids = ids_of(named_in_outbox)?;
     let whose = username.or(arguments.certify_id.as_deref()).unwrap_or_default();
+    if ids.is_empty() && outbox_rows.is_empty() && erasure::count_held(db, whose)? == 0 {
+        bail!("no row and no message names {whose:?}, so nothing was erased");
+    }
     output::confirm(
         &format!("Erase the material of {} verifications of {whose:?}, for good?", ids.len()),
         arguments.yes,
     )?;
 
-    let busy_for = erasure::mark(db, &verification::find(db, ids.clone())?)?;
+    let before = verification::find(db, ids.clone())?;
+    let busy_for = erasure::mark(db, &before)?;
     // Read after the mark, since a claim may have come just before it.
     let targets = verification::find(db, ids.clone())?;
     let messages =
@@ -63,15 +68,17 @@ pub fn run(config: &Config, out: &mut Output, arguments: &Arguments) -> anyhow::
         ids.into_iter().filter(|id| !remaining.iter().any(|object| object["certify_id"] == **id)).collect();
     erasure::finish(db, finished.clone())?;
 
+    remaining.extend(out_of_reach(&stores, &before));
     out.record(&json!({ "erased": finished, "messages_deleted": messages, "remaining": remaining }))?;
     if !remaining.is_empty() {
-        log::error!("some copies remain; run this again when their stores are back");
+        log::error!("some copies remain; run this again when their stores are back, or delete them by hand");
     }
     Ok(Finding::when(!remaining.is_empty()))
 }
 
 /// The outbox rows that are this person's or these verifications', and the ids that they name.
 fn search_outbox(
+    config: &Config,
     db: &Db,
     username: Option<&str>,
     ids: &[String],
@@ -85,6 +92,12 @@ fn search_outbox(
     for row in waiting {
         let row = row?;
         let fields = Fields::salvage(row.content.as_deref().unwrap_or_default().as_bytes());
+        let for_us = row.exchange.is_none_or(|exchange| exchange == config.broker.exchange)
+            && row.routing_key.is_none_or(|key| key == config.broker.main.key);
+        // The application may send its other messages about this person the same way.
+        if !for_us && fields.material_info.is_none() {
+            continue;
+        }
         let certify_id = fields.certify_id().as_deref().map(storable);
         if (username.is_some() && fields.username().as_deref() == username)
             || certify_id.as_ref().is_some_and(|id| ids.contains(id))
@@ -94,6 +107,19 @@ fn search_outbox(
         }
     }
     Ok((rows, named))
+}
+
+/// The copies that the ledger had in stores which are no longer configured.
+fn out_of_reach(stores: &Stores, targets: &[Verification]) -> Vec<Value> {
+    let copies = targets.iter().flat_map(|target| target.stores.iter().map(move |name| (target, name)));
+    copies
+        .filter(|(_, name)| !stores.iter().any(|store| store.name() == *name))
+        .map(|(target, name)| remainder(target, name, target.key(), "it is no longer configured"))
+        .collect()
+}
+
+fn remainder(target: &Verification, store: &str, key: Option<String>, error: &str) -> Value {
+    json!({ "certify_id": target.certify_id, "store": store, "key": key, "error": error })
 }
 
 /// Deletes every key that this worker or an earlier consumer may have used. Returns what remains.
@@ -112,9 +138,7 @@ fn delete_objects(config: &Config, stores: &Stores, targets: &[Verification]) ->
         |(target, key, store)| {
             // A key that the store cannot hold has no object to delete.
             let error = store.delete(&key).err().filter(|error| error.class != Class::Object)?;
-            Some(
-                json!({ "certify_id": target.certify_id, "store": store.name(), "key": key, "error": error.to_string() }),
-            )
+            Some(remainder(target, store.name(), Some(key), &error.to_string()))
         },
         |left| {
             bar.inc(1);

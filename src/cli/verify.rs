@@ -1,6 +1,7 @@
 //! `verify`: does every URL have every copy?
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
 use parking_lot::Mutex;
@@ -20,9 +21,16 @@ struct Verifier<'a> {
     stores: &'a Stores,
     /// Present with `--repair`.
     pipeline: Option<&'a Pipeline>,
-    /// Each store's failed reads in a row, with the last error.
-    failures: Mutex<HashMap<String, (u32, store::Error)>>,
+    /// By store.
+    failures: Mutex<HashMap<String, Failures>>,
     max_failures: u32,
+}
+
+/// A store's failed reads in a row.
+struct Failures {
+    count: u32,
+    last_try: Instant,
+    error: store::Error,
 }
 
 pub fn run(config: &Config, out: &mut Output, repair: bool) -> anyhow::Result<Finding> {
@@ -107,18 +115,25 @@ impl Verifier<'_> {
         Some(findings)
     }
 
-    /// Stops asking a store that is down, or every row would wait out its deadline.
+    /// Rests a store that is down, or every row would wait out its deadline.
     fn read(&self, store: &Store, key: &str) -> Result<Option<Content>, store::Error> {
-        if let Some((_, error)) =
-            self.failures.lock().get(store.name()).filter(|(count, _)| *count >= self.max_failures)
+        if let Some(failures) =
+            self.failures.lock().get_mut(store.name()).filter(|failures| failures.count >= self.max_failures)
         {
-            return Err(error.clone());
+            if failures.last_try.elapsed() < Duration::from_secs(1) {
+                return Err(failures.error.clone());
+            }
+            // This read alone finds out whether the store is back.
+            failures.last_try = Instant::now() + Duration::from_mins(5);
         }
         let result = store.get(key);
         let mut failures = self.failures.lock();
-        let (before, _) = failures.remove(store.name()).unzip();
+        let count = failures.remove(store.name()).map_or(1, |before| before.count + 1);
         if let Some(error) = result.as_ref().err().filter(|error| error.class == Class::Passing) {
-            failures.insert(store.name().into(), (before.unwrap_or(0) + 1, error.clone()));
+            failures.insert(
+                store.name().into(),
+                Failures { count, last_try: Instant::now(), error: error.clone() },
+            );
         }
         result
     }

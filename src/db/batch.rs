@@ -1,5 +1,6 @@
 //! Many threads' small writes as one statement and one commit.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,8 +13,11 @@ use crate::support::threads::{self, Mailbox};
 /// How long a batch gathers under load. A lone request never waits.
 const LINGER: Duration = Duration::from_micros(500);
 
+/// Refusals of this many rows, with no success between, are the database's fault and not theirs.
+const MAX_REFUSED_ROWS: usize = 10;
+
 /// A write to one verification.
-pub trait Request: Clone + Send + 'static {
+pub trait Request: Clone + Send + Sync + 'static {
     type Answer: Send;
 
     fn certify_id(&self) -> &str;
@@ -34,11 +38,11 @@ impl<R: Request> Batcher<R> {
         let batcher = Arc::new(Self { queue: Mutex::new(Vec::new()), filled: Condvar::new() });
         let shared = batcher.clone();
         threads::spawn(name, move || {
-            let mut busy = false;
+            let (mut runner, mut busy) = (Runner { db, refused: HashSet::new() }, false);
             loop {
                 let batch = shared.gather(busy);
                 busy = batch.len() > 1;
-                answer(&db, batch);
+                runner.answer(batch);
             }
         });
         batcher
@@ -64,49 +68,68 @@ impl<R: Request> Batcher<R> {
     }
 }
 
-fn answer<R: Request>(db: &Db, batch: Vec<Waiting<R>>) {
-    let (requests, replies): (Vec<R>, Vec<_>) = batch.into_iter().unzip();
-    let mut answers = Vec::with_capacity(requests.len());
-    if let Err(outage) = run(db, &requests, &mut answers) {
-        answers.resize_with(requests.len(), || Err(outage.clone()));
-    }
-    replies.iter().zip(answers).for_each(|(reply, answer)| reply.put(answer));
-}
-
 type AllOrNothing<R> = Result<Vec<<R as Request>::Answer>, Error>;
 type Answers<R> = Vec<Result<<R as Request>::Answer, Error>>;
 
-/// Fails only on an outage. When a batch fails, a probe tells an outage from a bad row.
-fn run<R: Request>(db: &Db, requests: &[R], answers: &mut Answers<R>) -> Result<(), Error> {
-    match db.statement(job(db, requests)?) {
-        Ok(all) => answers.extend(all.into_iter().map(Ok)),
-        Err(_) => {
-            db.probe().map_err(|error| Error::Unavailable(error.to_string()))?;
-            run_halves(db, requests, answers)?;
-        }
-    }
-    Ok(())
+/// Runs batches, and tells a bad row from an outage.
+struct Runner {
+    db: Arc<Db>,
+    /// The ids that were refused since the last success.
+    refused: HashSet<String>,
 }
 
-/// Halves a batch until each bad row stands alone.
-fn run_halves<R: Request>(db: &Db, requests: &[R], answers: &mut Answers<R>) -> Result<(), Error> {
-    for half in requests.chunks(requests.len().div_ceil(2)) {
-        match db.transaction(job(db, half)?) {
-            Ok(all) => answers.extend(all.into_iter().map(Ok)),
-            Err(outage @ Error::Unavailable(_)) => return Err(outage),
-            Err(refusal) if half.len() == 1 => answers.push(Err(refusal)),
-            Err(_) => run_halves(db, half, answers)?,
+impl Runner {
+    fn answer<R: Request>(&mut self, batch: Vec<Waiting<R>>) {
+        let (requests, replies): (Vec<R>, Vec<_>) = batch.into_iter().unzip();
+        let mut answers = Vec::with_capacity(requests.len());
+        if let Err(outage) = self.run(&requests, &mut answers) {
+            answers.resize_with(requests.len(), || Err(outage.clone()));
         }
+        replies.iter().zip(answers).for_each(|(reply, answer)| reply.put(answer));
     }
-    Ok(())
-}
 
-fn job<R: Request>(
-    db: &Db,
-    requests: &[R],
-) -> Result<impl FnOnce(&mut Tx) -> AllOrNothing<R> + use<R>, Error> {
-    let has_updated_at =
-        db.ready.lock().ok_or_else(|| Error::Unavailable("it has not recovered yet".into()))?;
-    let batch = requests.to_vec();
-    Ok(move |tx: &mut Tx| R::run(tx, &batch, has_updated_at))
+    /// Fails only on an outage.
+    fn run<R: Request>(&mut self, requests: &[R], answers: &mut Answers<R>) -> Result<(), Error> {
+        match self.db.statement(self.job(requests)?) {
+            Ok(all) => self.accept::<R>(all, answers),
+            Err(_) => {
+                self.db.probe().map_err(|error| Error::Unavailable(error.to_string()))?;
+                self.run_halves(requests, answers)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Halves a batch until each bad row stands alone.
+    fn run_halves<R: Request>(&mut self, requests: &[R], answers: &mut Answers<R>) -> Result<(), Error> {
+        for half in requests.chunks(requests.len().div_ceil(2)) {
+            match (self.db.transaction(self.job(half)?), half) {
+                (Ok(all), _) => self.accept::<R>(all, answers),
+                (Err(outage @ Error::Unavailable(_)), _) => return Err(outage),
+                (Err(error), [request]) => {
+                    let another = matches!(error, Error::Refused(_))
+                        && self.refused.insert(request.certify_id().into());
+                    if another && self.refused.len() >= MAX_REFUSED_ROWS {
+                        let job = self.job(half)?;
+                        return Err(self.db.refuses_all(&error, move |tx| job(tx).map(drop)));
+                    }
+                    answers.push(Err(error));
+                }
+                (Err(_), _) => self.run_halves(half, answers)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn accept<R: Request>(&mut self, all: Vec<R::Answer>, answers: &mut Answers<R>) {
+        self.refused.clear();
+        answers.extend(all.into_iter().map(Ok));
+    }
+
+    fn job<R: Request>(&self, requests: &[R]) -> Result<impl Fn(&mut Tx) -> AllOrNothing<R> + use<R>, Error> {
+        let has_updated_at =
+            self.db.ready.lock().ok_or_else(|| Error::Unavailable("it has not recovered yet".into()))?;
+        let batch = requests.to_vec();
+        Ok(move |tx: &mut Tx| R::run(tx, &batch, has_updated_at))
+    }
 }

@@ -58,6 +58,12 @@ pub fn mark(db: &Db, targets: &[Verification]) -> Result<Duration, Error> {
     })
 }
 
+pub fn count_held(db: &Db, username: &str) -> Result<i64, Error> {
+    let (sql, username) =
+        ("SELECT count(*) FROM identity_uploader_held WHERE username = $1", username.to_owned());
+    db.transaction(move |tx| Ok(tx.query_one(sql, &[&username])?.get(0)))
+}
+
 /// Deletes held messages that name one of `ids` or `username`, and says how many.
 pub fn delete_held(db: &Db, ids: Vec<String>, username: Option<String>) -> Result<u64, Error> {
     let sql = "DELETE FROM identity_uploader_held WHERE certify_id = ANY ($1) OR username = $2";

@@ -26,21 +26,25 @@ impl From<postgres::Error> for Error {
         };
         match (refusal.code(), &refusal.code().code()[..2]) {
             (&SqlState::LOCK_NOT_AVAILABLE | &SqlState::T_R_DEADLOCK_DETECTED, _) => Self::Locked,
+            // A trigger can raise any code that it likes.
+            _ if is_raised(refusal) => Self::Refused(describe(refusal)),
             (&SqlState::QUERY_CANCELED, _) => Self::Refused(describe(refusal)),
-            // Connection, read-only, login, no database, resources, shutdown, I/O, corruption.
-            (_, "08" | "25" | "28" | "3D" | "53" | "57" | "58" | "XX") => {
-                Self::Unavailable(describe(refusal))
-            }
+            // Connection, read-only, login, no database, resources, shutdown, I/O.
+            (_, "08" | "25" | "28" | "3D" | "53" | "57" | "58") => Self::Unavailable(describe(refusal)),
             _ => Self::Refused(describe(refusal)),
         }
     }
+}
+
+fn is_raised(error: &DbError) -> bool {
+    error.routine() == Some("exec_stmt_raise")
 }
 
 /// Messages about data, and those that triggers raise, can quote a row.
 fn describe(error: &DbError) -> String {
     let code = error.code().code();
     let what = match &code[..2] {
-        _ if error.routine() == Some("exec_stmt_raise") => "a trigger raised an error",
+        _ if is_raised(error) => "a trigger raised an error",
         "22" if error.code() == &SqlState::STRING_DATA_RIGHT_TRUNCATION => {
             "a value is too long for its column"
         }

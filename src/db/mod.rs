@@ -30,7 +30,7 @@ const MAX_CONNECTIONS: usize = 8;
 
 /// The bounds of one batch of whole messages. A single larger message is a batch of its own.
 pub const BATCH_ROWS: usize = 1000;
-pub const BATCH_BYTES: usize = 4 << 20;
+pub const BATCH_BYTES: usize = 2 << 20;
 
 pub struct Db {
     server: Arc<Server>,
@@ -39,6 +39,16 @@ pub struct Db {
     /// Whether the application's table has `updated_at`, from a probe that passed with no outage since.
     ready: Mutex<Option<bool>>,
     outage: Outage,
+    refused_write: Mutex<Option<RefusedWrite>>,
+}
+
+type Write = dyn Fn(&mut Tx) -> Result<(), Error> + Send + Sync;
+
+/// The last of many writes that were refused in a row, for the probe to try again.
+struct RefusedWrite {
+    write: Arc<Write>,
+    /// The rows might each be bad after all, so the pause does not last past this.
+    until: Instant,
 }
 
 struct Server {
@@ -73,6 +83,7 @@ impl Db {
             connections: Lanes::new("postgres", MAX_CONNECTIONS),
             ready: Mutex::new(None),
             outage: Outage::new("service=postgres"),
+            refused_write: Mutex::new(None),
         })
     }
 
@@ -132,13 +143,42 @@ impl Db {
 
     /// Brings the tables up to date and proves that the worker's writes would succeed.
     pub fn probe(&self) -> Result<(), Error> {
-        let result = schema::migrate(self).and_then(|_| schema::rehearse(self));
+        let result = self
+            .retry_refused_write()
+            .and_then(|()| schema::migrate(self))
+            .and_then(|_| schema::rehearse(self));
         match &result {
             Ok(_) => self.outage.end(),
             Err(error) => self.outage.report(error),
         }
         *self.ready.lock() = result.as_ref().ok().copied();
         result.map(drop)
+    }
+
+    /// Declares an outage that lasts until `write` goes through, or for a minute.
+    fn refuses_all(
+        &self,
+        cause: &Error,
+        write: impl Fn(&mut Tx) -> Result<(), Error> + Send + Sync + 'static,
+    ) -> Error {
+        let until = Instant::now() + Duration::from_mins(1);
+        *self.refused_write.lock() = Some(RefusedWrite { write: Arc::new(write), until });
+        *self.ready.lock() = None;
+        let outage = Error::Unavailable(format!("it refuses every row ({cause})"));
+        self.outage.report(&outage);
+        outage
+    }
+
+    fn retry_refused_write(&self) -> Result<(), Error> {
+        let write = self
+            .refused_write
+            .lock()
+            .as_ref()
+            .filter(|refused| Instant::now() < refused.until)
+            .map(|refused| refused.write.clone());
+        write.map_or(Ok(()), |write| self.transaction(move |tx| write(tx)))?;
+        *self.refused_write.lock() = None;
+        Ok(())
     }
 
     /// Every connection hangs, and only a new process can close them.

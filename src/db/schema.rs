@@ -127,6 +127,7 @@ fn columns(tx: &mut Tx) -> Result<Vec<Column>, Error> {
 /// What `check` needs to know, found without changing anything.
 pub struct Survey {
     pub read_only: bool,
+    /// Also to alter an `mq_message` that the application made.
     pub may_create_tables: bool,
     /// Those of the worker's tables that exist, but that this role cannot fully use.
     pub forbidden_tables: Vec<String>,
@@ -138,7 +139,8 @@ pub fn survey(db: &Db) -> Result<Survey, Error> {
     db.transaction(|tx| {
         let row = tx.query_one(
             "SELECT current_setting('transaction_read_only')::boolean,
-                    coalesce(has_schema_privilege(current_schema(), 'CREATE'), false),
+                    coalesce(has_schema_privilege(current_schema(), 'CREATE'), false) AND NOT EXISTS (
+                        SELECT FROM pg_class WHERE oid = to_regclass('mq_message') AND NOT pg_has_role(relowner, 'USAGE')),
                     ARRAY(SELECT DISTINCT name::text
                           FROM unnest($1) name, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) privilege
                           WHERE NOT has_table_privilege(to_regclass(name), privilege))",

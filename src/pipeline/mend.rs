@@ -1,5 +1,6 @@
 //! Putting bytes that were read from one store into those that lack them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -22,7 +23,10 @@ impl Pipeline {
         holders: Vec<String>,
         targets: &[&Store],
     ) -> anyhow::Result<()> {
-        let material = std::sync::Arc::new(Material {
+        if !self.db.is_ready() {
+            self.db.probe()?;
+        }
+        let material = Arc::new(Material {
             username: verification.username.clone().unwrap_or_default(),
             certify_id: verification.certify_id.clone(),
             key: verification.key().context("it has no object")?,

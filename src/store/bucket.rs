@@ -71,7 +71,7 @@ impl Bucket {
 
     /// Whether the store answers and knows our credentials, found without writing to it.
     pub fn ping(&self) -> Result<(), Error> {
-        match self.get(&format!("{}.probe/none.json", key::PREFIX), Instant::now() + Duration::from_secs(5)) {
+        match self.get(&format!("{}_probe/none.json", key::PREFIX), Instant::now() + Duration::from_secs(5)) {
             // Write-only credentials get this, and are enough.
             Err(error) if error.code == "AccessDenied" => Ok(()),
             result => result.map(drop),

@@ -31,6 +31,8 @@ struct State {
     standing: Standing,
     failures_in_a_row: u32,
     usual_time: Duration,
+    /// Stays set until a probe gets a clear refusal at every address.
+    was_public: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,6 +51,7 @@ impl Health {
                 standing: Standing::Unprobed,
                 failures_in_a_row: 0,
                 usual_time: Duration::ZERO,
+                was_public: false,
             }),
             changed: Condvar::new(),
             outage: Outage::new(format!("service=store store={name}")),
@@ -103,7 +106,8 @@ impl Health {
 
     fn set(&self, state: &mut State, standing: Standing) {
         state.standing = standing;
-        state.failures_in_a_row = 0;
+        // A probe proves little, so a store that comes back is out again after two more failures.
+        state.failures_in_a_row = state.failures_in_a_row.min(self.settings.max_failures.saturating_sub(2));
         self.up.set((standing == Standing::InService).into());
         self.changed.notify_all();
     }
@@ -131,28 +135,37 @@ impl Health {
         let took = began.elapsed();
         let verdict = written.map(|_| probe.privacy());
         let mut state = self.state.lock();
+        state.was_public = match verdict {
+            Ok(Ok(Privacy::Private)) => false,
+            Ok(Err(Unsafe::Public { .. })) => true,
+            _ => state.was_public,
+        };
         let trouble = match &verdict {
-            Ok(Ok(privacy)) => {
-                if let Privacy::PublicUrlUnreachable(cause) = privacy {
-                    log::warn!(
-                        "cannot reach the public URL, so its privacy is untested store={name} cause={cause:?}"
-                    );
-                }
-                if state.standing != Standing::InService {
-                    state.usual_time = took;
-                    self.outage.end();
-                    self.set(&mut state, Standing::InService);
-                }
+            Ok(Ok(Privacy::Private)) => None,
+            Ok(Ok(Privacy::PublicUrlUnreachable(cause))) if state.was_public => {
+                Some(format!("it was public, and is not yet shown to be private: {cause}"))
+            }
+            Ok(Ok(Privacy::PublicUrlUnreachable(cause))) => {
+                log::warn!(
+                    "cannot reach the public URL, so its privacy is untested store={name} cause={cause:?}"
+                );
                 None
             }
             Ok(Err(danger)) => Some(danger.to_string()),
             Err(error) => Some(format!("cannot write the probe object: {error}; {}", error.mend())),
         };
-        // Only failed uploads, or proof that it is public, put a store out of service.
-        let public = matches!(verdict, Ok(Err(Unsafe::Public { .. })));
-        if let Some(trouble) = trouble.as_ref().filter(|_| public || state.standing != Standing::InService) {
-            self.outage.report(trouble);
-            self.set(&mut state, Standing::LeftOut);
+        match (&trouble, state.standing == Standing::InService) {
+            (None, false) => {
+                state.usual_time = state.usual_time.max(took);
+                self.outage.end();
+                self.set(&mut state, Standing::InService);
+            }
+            // Only failed uploads, or proof that it is public, put a store out of service.
+            (Some(trouble), in_service) if state.was_public || !in_service => {
+                self.outage.report(trouble);
+                self.set(&mut state, Standing::LeftOut);
+            }
+            _ => {}
         }
         drop(state);
         if verdict.is_ok() {

@@ -31,7 +31,7 @@ impl<'a> Probe<'a> {
         let id = random_id();
         Self {
             bucket,
-            key: format!("{}.probe/{id}.json", key::PREFIX),
+            key: format!("{}_probe/{id}.json", key::PREFIX),
             content: Content::new(format!(r#"{{"probe":"{}"}}"#, random_id())),
         }
     }

@@ -51,7 +51,7 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
     let (broker, pipeline) = (Broker::new(config), Arc::new(Pipeline::start(config, Db::new(config))));
     let intake = Intake {
         jobs: pool::start(config, &pipeline),
-        copies: republisher::start(&broker, &pipeline.db),
+        copies: republisher::start(config, &broker, &pipeline.db),
         config: config.clone(),
         broker,
         pipeline: pipeline.clone(),

@@ -1,17 +1,21 @@
-//! Sends failed messages to the retry or dead-letter queue, and reports when they are safe there.
+//! Sends failed messages to the retry or dead-letter queue, and reports when they are safe.
+//!
+//! One thread writes to PostgreSQL and another publishes, since an alarm can stall that for minutes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use crossbeam_channel::{Receiver, Sender};
+use crossbeam_channel::{Receiver, SendTimeoutError, Sender};
 
 use super::Report;
 use super::intake::Queue;
 use crate::broker::Broker;
-use crate::broker::publisher::{Publisher, Unsent};
+use crate::broker::publisher::{Alarm, Publisher, Unsent};
 use crate::broker::subscription::Tag;
-use crate::config::BrokerConfig;
+use crate::config::Config;
 use crate::db::held::{self, Label, State};
-use crate::db::{BATCH_BYTES, Db};
+use crate::db::{self, BATCH_BYTES, Db};
+use crate::duties::dead_letters;
 use crate::message::Message;
 use crate::message::outcome::Fate;
 use crate::observe::metrics::METRICS;
@@ -26,91 +30,150 @@ pub struct Copy {
     pub reports: Sender<Report>,
 }
 
-struct Republisher {
-    publisher: Publisher,
-    config: BrokerConfig,
-    db: Arc<Db>,
-}
-
-pub fn start(broker: &Broker, db: &Arc<Db>) -> Queue<Copy> {
+pub fn start(config: &Config, broker: &Broker, db: &Arc<Db>) -> Queue<Copy> {
     let (sender, copies) = crossbeam_channel::unbounded();
-    let (inbox, broker, db) = (copies.clone(), broker.clone(), db.clone());
+    let (to_publish, batches) = crossbeam_channel::bounded::<Vec<Copy>>(0);
+    let mut publisher = Publisher::new(broker);
+    let keeper = Keeper { db: db.clone(), alarm: publisher.alarm(), to_publish };
+    // A batch that an alarm catches must leave prefetch for other messages.
+    let (inbox, batch_size) = (copies.clone(), usize::from(config.prefetch() / 2));
+    threads::spawn("retry-keeper", move || keeper.run(&inbox, batch_size));
+
+    let (settings, db) = (broker.config.clone(), db.clone());
     threads::spawn("republisher", move || {
-        Republisher { publisher: Publisher::new(&broker), config: broker.config, db }.run(&inbox)
+        let mut reporter = Reporter::new("duty=republish");
+        for batch in batches {
+            let key = |fate| if fate == Fate::Retry { &*settings.retry.key } else { &*settings.dead.key };
+            let sent = publisher.publish_own(batch.iter().map(|copy| (key(copy.fate), &copy.message)));
+            let results = batch.iter().zip(sent).map(|(copy, sent)| conclude(&db, copy, sent)).collect();
+            reporter.report(batch, results);
+        }
     });
     (sender, copies)
 }
 
-impl Republisher {
-    fn run(&mut self, inbox: &Receiver<Copy>) {
-        let (outage, mut backoff) = (Outage::new("duty=republish"), Backoff::new());
+struct Keeper {
+    db: Arc<Db>,
+    alarm: Alarm,
+    to_publish: Sender<Vec<Copy>>,
+}
+
+impl Keeper {
+    fn run(&self, inbox: &Receiver<Copy>, batch_size: usize) {
+        let mut reporter = Reporter::new("duty=keep-retries");
         while let Ok(first) = inbox.recv() {
-            let batch = gather(first, inbox);
-            let results = self.send(&batch);
-            match results.iter().find_map(|result| result.as_ref().err()) {
-                Some(cause) => {
-                    outage.report(cause);
-                    // A requeued message comes straight back, and would fail the same way.
-                    std::thread::sleep(backoff.delay());
-                }
-                None => {
-                    outage.end();
-                    backoff.reset();
-                }
+            let batch = gather(first, inbox, batch_size);
+            // Expiry from the retry queue can lose a message, so PostgreSQL gets a copy first.
+            let kept =
+                with_fate(&batch, Fate::Retry, |retries| held::keep(&self.db, State::Retrying, retries));
+            if kept.is_err() {
+                reporter.report_all(batch, kept);
+                continue;
             }
-            for (copy, result) in batch.into_iter().zip(results) {
-                // If its connection has ended, the broker delivers the original again.
-                let _ = copy.reports.send(if result.is_ok() {
-                    Report::Ack(copy.tag)
-                } else {
-                    Report::Requeue(copy.tag)
-                });
+            reporter.recover();
+            // Left to wait, failures would fill the prefetch, and the backlog behind an alarm could
+            // never drain. So then PostgreSQL alone has them, and retries are sent when overdue.
+            if let Some(batch) = self.hand_over(batch) {
+                let kept = with_fate(&batch, Fate::Dead, |dead| dead_letters::keep(&self.db, dead));
+                if kept.is_ok() {
+                    batch.iter().for_each(announce);
+                }
+                reporter.report_all(batch, kept);
             }
         }
     }
 
-    fn send(&mut self, batch: &[Copy]) -> Vec<Result<(), String>> {
-        // Expiry from the retry queue can lose a message, so PostgreSQL gets a copy first.
-        let retries: Vec<_> =
-            batch.iter().filter(|copy| copy.fate == Fate::Retry).map(|copy| copy.message.clone()).collect();
-        if !retries.is_empty()
-            && let Err(error) = held::keep(&self.db, State::Retrying, retries)
-        {
-            return vec![Err(error.to_string()); batch.len()];
-        }
-        let key = |copy: &Copy| {
-            if copy.fate == Fate::Retry { &*self.config.retry.key } else { &*self.config.dead.key }
-        };
-        let results = self.publisher.publish_own(batch.iter().map(|copy| (key(copy), &copy.message)));
-        batch.iter().zip(results).map(|(copy, result)| self.conclude(copy, result)).collect()
-    }
-
-    fn conclude(&self, copy: &Copy, result: Result<(), Unsent>) -> Result<(), String> {
-        match result {
-            Ok(()) if copy.fate == Fate::Retry => {
-                log::warn!("retrying {}", Label::of(&copy.message));
-                METRICS.count("retried");
+    /// Gives the batch back if an alarm holds the publisher.
+    fn hand_over(&self, mut batch: Vec<Copy>) -> Option<Vec<Copy>> {
+        loop {
+            let patience = if self.alarm.is_on() { Duration::ZERO } else { Duration::from_millis(250) };
+            batch = self.to_publish.send_timeout(batch, patience).err().map(SendTimeoutError::into_inner)?;
+            if patience.is_zero() {
+                return Some(batch);
             }
-            Ok(()) => METRICS.count("dead"),
-            Err(Unsent::TooLarge(_)) => {
-                crate::duties::dead_letters::keep(&self.db, vec![copy.message.clone()])
-                    .map_err(|error| error.to_string())?;
-                METRICS.count("dead");
-            }
-            Err(unsent) => return Err(unsent.to_string()),
         }
-        Ok(())
     }
 }
 
-fn gather(first: Copy, inbox: &Receiver<Copy>) -> Vec<Copy> {
+fn gather(first: Copy, inbox: &Receiver<Copy>, batch_size: usize) -> Vec<Copy> {
     let mut bytes = first.message.body.len();
     let mut batch = vec![first];
-    while bytes < BATCH_BYTES
+    while batch.len() < batch_size
+        && bytes < BATCH_BYTES
         && let Ok(copy) = inbox.try_recv()
     {
         bytes += copy.message.body.len();
         batch.push(copy);
     }
     batch
+}
+
+fn with_fate(
+    batch: &[Copy],
+    fate: Fate,
+    keep: impl FnOnce(Vec<Message>) -> Result<(), db::Error>,
+) -> Result<(), db::Error> {
+    let messages: Vec<_> =
+        batch.iter().filter(|copy| copy.fate == fate).map(|copy| copy.message.clone()).collect();
+    if messages.is_empty() { Ok(()) } else { keep(messages) }
+}
+
+fn conclude(db: &Db, copy: &Copy, sent: Result<(), Unsent>) -> Result<(), String> {
+    match sent {
+        Ok(()) => announce(copy),
+        Err(Unsent::TooLarge(_)) => {
+            dead_letters::keep(db, vec![copy.message.clone()]).map_err(|error| error.to_string())?;
+            METRICS.count("dead");
+        }
+        Err(unsent) => return Err(unsent.to_string()),
+    }
+    Ok(())
+}
+
+/// A dead letter is logged where it is kept.
+fn announce(copy: &Copy) {
+    if copy.fate == Fate::Retry {
+        log::warn!("retrying {}", Label::of(&copy.message));
+    }
+    METRICS.count(if copy.fate == Fate::Retry { "retried" } else { "dead" });
+}
+
+struct Reporter {
+    outage: Outage,
+    backoff: Backoff,
+}
+
+impl Reporter {
+    fn new(subject: &str) -> Self {
+        Self { outage: Outage::new(subject), backoff: Backoff::new() }
+    }
+
+    fn recover(&mut self) {
+        self.outage.end();
+        self.backoff.reset();
+    }
+
+    fn report_all(&mut self, batch: Vec<Copy>, result: Result<(), db::Error>) {
+        let results = vec![result.map_err(|error| error.to_string()); batch.len()];
+        self.report(batch, results);
+    }
+
+    fn report(&mut self, batch: Vec<Copy>, results: Vec<Result<(), String>>) {
+        match results.iter().find_map(|result| result.as_ref().err()) {
+            Some(cause) => {
+                self.outage.report(cause);
+                // A requeued message comes straight back, and would fail the same way.
+                std::thread::sleep(self.backoff.delay());
+            }
+            None => self.recover(),
+        }
+        for (copy, result) in batch.into_iter().zip(results) {
+            // If its connection has ended, the broker delivers the original again.
+            let _ = copy.reports.send(if result.is_ok() {
+                Report::Ack(copy.tag)
+            } else {
+                Report::Requeue(copy.tag)
+            });
+        }
+    }
 }

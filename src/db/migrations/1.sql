@@ -73,6 +73,7 @@ ALTER TABLE mq_message
     ADD IF NOT EXISTS due_at timestamptz NOT NULL DEFAULT now(),
     ADD IF NOT EXISTS last_error text;
 CREATE INDEX IF NOT EXISTS mq_message_due ON mq_message (due_at) WHERE message_status IS DISTINCT FROM 3;
+CREATE INDEX IF NOT EXISTS mq_message_with_content ON mq_message (message_id) WHERE content IS NOT NULL;
 CREATE INDEX IF NOT EXISTS mq_message_arrived ON mq_message (update_time) WHERE message_status = 3;
 
 -- The two writes of every message are functions, so that their plans are cached even behind a
@@ -91,7 +92,9 @@ BEGIN
     INTO row_exists, url, has_url FROM identity_verification WHERE certify_id = _id;
 
     IF NOT row_exists OR (url IS NOT NULL AND NOT _compared) THEN
-        IF NOT EXISTS (SELECT FROM identity_uploader_ledger WHERE certify_id = _id) THEN
+        -- A claim that stored nothing does not explain a URL.
+        IF NOT EXISTS (SELECT FROM identity_uploader_ledger
+                       WHERE certify_id = _id AND (erased OR stored_at IS NOT NULL)) THEN
             verdict := CASE WHEN row_exists THEN 'foreign' ELSE 'row missing' END;
             RETURN;
         END IF;
