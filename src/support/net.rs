@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use rustls::pki_types::pem::PemObject;
@@ -132,9 +133,16 @@ impl Trust {
     ) -> io::Result<ClientConnection> {
         let name = ServerName::try_from(unbracketed(host).to_owned()).map_err(io::Error::other)?;
         let mut tls = ClientConnection::new(self.client.clone(), name).map_err(io::Error::other)?;
-        while tls.is_handshaking() || tls.wants_write() {
-            until(deadline, "in the TLS handshake", || tls.complete_io(socket))?;
-        }
+        let shake = || {
+            while tls.is_handshaking() || tls.wants_write() {
+                until(deadline, "in the TLS handshake", || tls.complete_io(socket))?;
+            }
+            io::Result::Ok(())
+        };
+        // The key exchange goes deep into a stack, and a lasting thread would keep those pages.
+        thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, shake)?.join().expect("a panic ends the process")
+        })?;
         Ok(tls)
     }
 }
