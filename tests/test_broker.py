@@ -1,6 +1,7 @@
 """RabbitMQ's part: lost connections, alarms, foreign queues and quorum queues."""
 
 import contextlib
+import threading
 
 import pytest
 from support import batch
@@ -21,20 +22,16 @@ def test_a_result_from_a_dead_connection_acks_nothing_on_the_next(world, app):
     proxy.cut()
     # The first delivery of the next connection is another message, under the same tag.
     wait_for("the message to return", lambda: app.channel.basic_get(MAIN, auto_ack=True)[0])
-    app.add_rows([second])
-    with world.stack.postgres.connect(world.name) as other, other.transaction():
-        other.execute("SELECT FROM identity_verification WHERE certify_id = 'c1' FOR UPDATE")
-        app.channel.queue_unbind(RETRY, EXCHANGE, RETRY_KEY)
-        app.publish(second.body)
-        proxy.refusing = False
-        wait_for("the second delivery", lambda: app.consumers() and not app.depth())
-        proxy.freeze()
-        store.hold.set()
-        world.wait_until_stored(first)
-        proxy.thaw()
+    app.send(second)
+    proxy.refusing = False
+    wait_for("the second delivery", lambda: app.consumers() and not app.depth())
+    first_upload, store.hold = store.hold, threading.Event()
+    first_upload.set()
+    wait_for("the first to end, and the second to start", lambda: app.url(first) and store.held == 2)
+    worker.kill()
+    store.hold.set()
 
-    world.wait_until_stored(second)
-    assert worker.log.count("outage ended service=rabbitmq") == 1
+    wait_for("the second to return", lambda: app.depth() == 1)
 
 
 def test_it_outlives_the_broker_and_logs_redeliveries(world, app):

@@ -136,6 +136,8 @@ def test_verify_finds_every_gap_and_repairs_what_it_safely_can(world, app):
     world.wait_until_stored(*ours)
     worker.stop()
     app.add_rows([Verification("pending")])
+    as_spring_stored(world, Verification("astray"), world.stores)
+    app.sql("UPDATE identity_verification SET material_info_url = 'https://x/y' WHERE certify_id = 'astray'")
     second.delete(ours[1].key)
     first.put(ours[2].key, b"{}")
     app.sql("UPDATE identity_verification SET material_info_url = NULL WHERE certify_id = 'no-url'")
@@ -146,7 +148,7 @@ def test_verify_finds_every_gap_and_repairs_what_it_safely_can(world, app):
 
     def findings(*options):
         *rows, summary = world.json("verify", *options, status=1)
-        assert (summary["checked"], summary["findings"]) == (7, len(rows))
+        assert (summary["checked"], summary["findings"]) == (8, len(rows))
         return {(row["certify_id"], row["store"], row["problem"]) for row in rows}
 
     beyond_repair = {
@@ -154,6 +156,7 @@ def test_verify_finds_every_gap_and_repairs_what_it_safely_can(world, app):
         for id, problem in [("lost", "missing"), ("split", "different")]
         for store in ("cos", "oss")
     }
+    beyond_repair.add(("astray", None, "wrong URL"))
     mendable = {
         ("missing", "oss", "missing"),
         ("damaged", "cos", "different"),

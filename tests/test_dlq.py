@@ -39,7 +39,8 @@ def test_list_filters_and_shows_no_material(world, app, dead):
 
 def test_replay_sends_only_what_is_chosen_with_a_fresh_count(world, app, dead):
     world.run("dlq", "replay", status=2)
-    world.run("dlq", "replay", dead[0].id, 999, status=1)
+    world.run("dlq", "replay", "--reason", "row_mising", status=2)
+    assert b"{999}" in world.run("dlq", "replay", dead[0].id, 999, status=1).stderr
     assert len(world.json("dlq", "replay", "--all", "--dry-run")) == 3
     assert app.depth() == 0
 

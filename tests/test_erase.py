@@ -101,7 +101,19 @@ def test_it_never_claims_what_it_did_not_do_and_spares_other_messages(world, app
     app.sql("""INSERT INTO mq_message (content, to_exchange) VALUES ('{"username":"user"}', 'accounts')""")
     world.use_stores(world.stores[:1])
 
-    assert b"nothing was erased" in world.run("erase", "--username", "usre", "--yes", status=1).stderr
+    for typo in (["--username", "usre"], ["--certify-id", "c1 "]):
+        assert b"nothing was erased" in world.run("erase", *typo, "--yes", status=1).stderr
     (remaining,) = world.json("erase", "--username", "user", "--yes", status=1)[0]["remaining"]
     assert (remaining["store"], remaining["key"]) == ("oss", one.key)
     assert app.value("SELECT count(content) FROM mq_message") == 1
+
+
+def test_a_wrong_name_in_a_message_does_not_erase_the_rows_owner(world, app):
+    world.start()
+    app.add_rows([Verification("c1", "owner")])
+    app.publish((one := Verification("c1", "other")).body)
+    world.wait_until_stored(one)
+
+    (result,) = world.json("erase", "--username", "other", "--yes", status=1)
+    assert (result["erased"], result["remaining"][0]["certify_id"]) == ([], "c1")
+    assert world.is_stored(one)

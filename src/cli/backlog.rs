@@ -128,12 +128,15 @@ fn process(config: &Config, out: &mut Output, rate: &Rate) -> anyhow::Result<Fin
 }
 
 fn process_one(config: &Config, pipeline: &Pipeline, held: Held) -> anyhow::Result<(i64, Outcome)> {
-    let Held { id, message, .. } = held;
+    let Held { id, message, label, .. } = held;
     let material = Material::from_message(&message, config.max_message_bytes);
-    drop(message);
     let outcome = material.map_or_else(Outcome::from, |material| pipeline.process(material));
     match &outcome {
-        Outcome::Failed(failure) => held::fail_parked(&pipeline.db, id, failure.clone())?,
+        Outcome::Failed(failure) => {
+            held::fail_parked(&pipeline.db, id, failure.clone())?;
+            let (certify_id, reason) = (label.certify_id.unwrap_or_default(), failure.reason.code());
+            log::warn!("not stored certify_id={certify_id:?} reason={reason:?} cause={:?}", failure.detail);
+        }
         Outcome::Outage => {
             return Err(anyhow!(pipeline.stores.outage().unwrap_or("PostgreSQL is unavailable".into())));
         }

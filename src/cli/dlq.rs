@@ -1,5 +1,6 @@
 //! `dlq`: what died, why, and what now.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -49,8 +50,8 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Filters {
-    /// Only those with this reason, as `dlq list` shows it
-    #[arg(long)]
+    /// Only those with this reason
+    #[arg(long, value_parser = Reason::CODES)]
     reason: Option<String>,
     /// Only this person's
     #[arg(long, value_name = "NAME", visible_alias = "user")]
@@ -91,7 +92,7 @@ fn moment(text: &str) -> Result<SystemTime, &'static str> {
     let moment = ago.or_else(|| exact(text)).or_else(|| exact(&format!("{text}T00:00:00Z")));
     moment
         .map(|moment| moment.max(SystemTime::UNIX_EPOCH))
-        .ok_or("write an age such as 2h, a date, or a time with its zone")
+        .ok_or("write an age such as 2h, a date such as 2027-01-02, or 2027-01-02T08:00:00+08:00")
 }
 
 impl Filters {
@@ -104,19 +105,18 @@ impl Filters {
 
 impl Choice {
     fn select(&self, db: &Db) -> anyhow::Result<Selection> {
-        let mut filter = self.filters.with_ids(self.ids.clone());
+        let filter = self.filters.with_ids(self.ids.clone());
         if !self.all && filter == Filter::default() {
             bail!(Usage("say which dead letters: give ids, a filter, or --all".into()));
         }
-        filter.ids.sort_unstable();
-        filter.ids.dedup();
-        let asked = filter.ids.len() as u64;
         let selection = Selection::open(db, State::Dead, filter)?;
-        if selection.count < asked {
-            bail!(
-                "only {} of those {asked} ids match a dead letter, so nothing was changed",
-                selection.count
-            );
+        let (mut unmatched, mut matched) = (BTreeSet::from_iter(&self.ids), selection.clone());
+        while !unmatched.is_empty() {
+            let page = matched.next_labels(db)?;
+            if page.is_empty() {
+                bail!("no dead letter matches the ids {unmatched:?}, so nothing was changed");
+            }
+            page.iter().for_each(|held| _ = unmatched.remove(&held.id));
         }
         Ok(selection)
     }
@@ -136,7 +136,7 @@ pub fn run(config: &Config, out: &mut Output, command: Command) -> anyhow::Resul
             let selection = choice.select(db)?;
             if replace && selection.count > 0 {
                 let question = format!(
-                    "Overwrite any stored material that conflicts with these {} dead letters?",
+                    "Dead letters chosen: {}. Overwrite any stored material that conflicts with them?",
                     selection.count
                 );
                 output::confirm(&question, choice.yes)?;
@@ -194,8 +194,10 @@ fn show(db: &Db, out: &mut Output, id: i64, body: bool) -> anyhow::Result<Findin
 }
 
 fn discard(db: &Db, out: &mut Output, mut selection: Selection, yes: bool) -> anyhow::Result<Finding> {
-    let question =
-        format!("Delete {} dead letters for good? Their material may exist nowhere else.", selection.count);
+    let question = format!(
+        "Dead letters chosen: {}. Their material may exist nowhere else. Delete them for good?",
+        selection.count
+    );
     output::confirm(&question, yes || selection.count == 0)?;
     let bar = progress::bar(selection.count);
     for page in super::pages(|| selection.next_labels(db)) {

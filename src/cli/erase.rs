@@ -31,27 +31,30 @@ pub struct Arguments {
     yes: bool,
 }
 
+/// All that there is of a person, or of one verification.
+struct Traces {
+    verifications: Vec<Verification>,
+    /// Sent under this name, for a row that is someone else's. The row is believed.
+    disputed: Vec<Verification>,
+    outbox_rows: Vec<String>,
+    held: i64,
+}
+
 pub fn run(config: &Config, out: &mut Output, arguments: &Arguments) -> anyhow::Result<Finding> {
-    let (db, username) = (&*super::db_to_write(config)?, arguments.username.as_deref());
-    let ids_of = |also_named| {
-        username.map_or(Ok(Vec::from_iter(arguments.certify_id.clone())), |name| {
-            erasure::ids_of(db, name, also_named)
-        })
-    };
-    let known = ids_of(Vec::new())?;
-    let (outbox_rows, named_in_outbox) = search_outbox(config, db, username, &known)?;
-    let ids = ids_of(named_in_outbox)?;
-    let whose = username.or(arguments.certify_id.as_deref()).unwrap_or_default();
-    if ids.is_empty() && outbox_rows.is_empty() && erasure::count_held(db, whose)? == 0 {
+    let db = &*super::db_to_write(config)?;
+    let whose = arguments.username.as_ref().or(arguments.certify_id.as_ref()).expect("clap requires one");
+    let Traces { verifications, disputed, outbox_rows, held } = find_traces(config, db, arguments)?;
+    let ids: Vec<_> = verifications.iter().map(|each| each.certify_id.clone()).collect();
+    let waiting = held + outbox_rows.len() as i64;
+    // A mistyped name must not pass for an erasure, nor a mistyped id be marked.
+    if waiting == 0 && !verifications.iter().chain(&disputed).any(Verification::is_known) {
         bail!("no row and no message names {whose:?}, so nothing was erased");
     }
-    output::confirm(
-        &format!("Erase the material of {} verifications of {whose:?}, for good?", ids.len()),
-        arguments.yes,
-    )?;
+    let question =
+        format!("Of {whose:?}: verifications {ids:?}; waiting messages: {waiting}. Erase them for good?");
+    output::confirm(&question, arguments.yes)?;
 
-    let before = verification::find(db, ids.clone())?;
-    let busy_for = erasure::mark(db, &before)?;
+    let busy_for = erasure::mark(db, &verifications)?;
     // Read after the mark, since a claim may have come just before it.
     let targets = verification::find(db, ids.clone())?;
     let messages =
@@ -68,12 +71,37 @@ pub fn run(config: &Config, out: &mut Output, arguments: &Arguments) -> anyhow::
         ids.into_iter().filter(|id| !remaining.iter().any(|object| object["certify_id"] == **id)).collect();
     erasure::finish(db, finished.clone())?;
 
-    remaining.extend(out_of_reach(&stores, &before));
+    remaining.extend(out_of_reach(&stores, &verifications));
+    let why = "its row has another username; erase it by --certify-id if it is this person's";
+    remaining.extend(disputed.iter().map(|each| remainder(each, "all", each.key(), why)));
     out.record(&json!({ "erased": finished, "messages_deleted": messages, "remaining": remaining }))?;
     if !remaining.is_empty() {
-        log::error!("some copies remain; run this again when their stores are back, or delete them by hand");
+        log::error!("some copies remain; mend each cause, and run this again");
     }
     Ok(Finding::when(!remaining.is_empty()))
+}
+
+fn find_traces(config: &Config, db: &Db, arguments: &Arguments) -> anyhow::Result<Traces> {
+    let username = arguments.username.as_deref();
+    let find = |also_named| {
+        let ids = match username {
+            Some(username) => erasure::ids_of(db, username, also_named)?,
+            None => Vec::from_iter(arguments.certify_id.clone()),
+        };
+        let theirs = |each: &Verification| {
+            !each.row_exists || username.is_none() || each.username.as_deref() == username
+        };
+        anyhow::Ok(verification::find(db, ids)?.into_iter().partition::<Vec<_>, _>(theirs))
+    };
+    let known: Vec<_> = find(Vec::new())?.0.into_iter().map(|each| each.certify_id).collect();
+    let (outbox_rows, named_in_outbox) = search_outbox(config, db, username, &known)?;
+    let (verifications, disputed) = find(named_in_outbox)?;
+    Ok(Traces {
+        verifications,
+        disputed,
+        outbox_rows,
+        held: erasure::count_held(db, known, arguments.username.clone())?,
+    })
 }
 
 /// The outbox rows that are this person's or these verifications', and the ids that they name.

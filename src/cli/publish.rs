@@ -77,6 +77,9 @@ pub fn run(config: &Config, out: &mut Output, arguments: &Arguments) -> anyhow::
         }
     }
     bar.finish_and_clear();
+    if accepted == 0 && bad == 0 {
+        log::warn!("the input holds no message");
+    }
     out.record(&json!({ "arrived": arrived, "waiting_in_outbox": accepted - arrived, "bad_lines": bad }))?;
     read_error
         .map_or(Ok(Finding::when(bad > 0)), |error| Err(error).context("cannot read the rest of the input"))
@@ -118,7 +121,14 @@ fn validate(bytes: Vec<u8>, limit: usize) -> Result<String, String> {
     if text.starts_with('[') {
         return Err("it is a JSON array; give one message a line, as `jq -c '.[]'` prints them".into());
     }
-    Material::parse(&text.clone().into(), limit).map_err(|failure| failure.detail)?;
+    Material::parse(&text.clone().into(), limit).map_err(|failure| {
+        match text.contains("}\n{") || text.contains("}\r\n{") {
+            true => {
+                "it is several messages over many lines; give one a line, as `jq -c .` prints them".into()
+            }
+            false => failure.detail,
+        }
+    })?;
     Ok(text)
 }
 

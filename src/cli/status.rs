@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use serde_json::{Value, json};
 
 use super::Finding;
@@ -56,8 +57,8 @@ fn queues(config: &Config) -> anyhow::Result<Vec<Value>> {
     let (broker, mut rows) = (Broker::new(config), Vec::new());
     let mut inspector = Inspector::connect(&broker)?;
     for route in [&config.broker.main, &config.broker.retry, &config.broker.dead] {
-        let depth = inspector.depth(route)?;
-        rows.push(json!({ "queue": route.queue, "ready": depth.map(|d| d.ready), "consumers": depth.map(|d| d.consumers) }));
+        let depth = inspector.depth(route)?.with_context(|| format!("it has no queue {}", route.queue))?;
+        rows.push(json!({ "queue": route.queue, "ready": depth.ready, "consumers": depth.consumers }));
     }
     Ok(rows)
 }

@@ -12,6 +12,7 @@ use super::{Finding, progress};
 use crate::config::Config;
 use crate::db::verification::{self, Verification};
 use crate::message::content::Content;
+use crate::message::key;
 use crate::pipeline::Pipeline;
 use crate::pipeline::copies::{Copy, Survey};
 use crate::store::{self, Class, Store, Stores};
@@ -112,6 +113,9 @@ impl Verifier<'_> {
             });
         }
         findings.extend(row.url.is_none().then(|| finding(None, "no URL", &mended)));
+        if row.url.as_ref().is_some_and(|url| !key::is_named_by(&key, url)) {
+            findings.push(finding(None, "wrong URL", &Err(format!("it does not lead to {key}"))));
+        }
         Some(findings)
     }
 

@@ -58,7 +58,7 @@ fn word(key: &str, text: &str, marks: &str) -> Result<(), Problem> {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c));
     valid
         .then_some(())
-        .ok_or_else(|| Problem::new(key, format!("use 1 to 63 letters, digits or any of {marks}")))
+        .ok_or_else(|| Problem::new(key, format!("use 1 to 63 ASCII letters, digits or any of {marks}")))
 }
 
 fn region(raw: &file::Store) -> Result<String, Problem> {
@@ -134,11 +134,14 @@ fn base_url(key: &str, text: &str, allow_http: bool) -> Result<Url, Problem> {
     Ok(url)
 }
 
-/// Names the bucket in the path or, as COS and OSS insist, in the host.
+/// Names the bucket in the path or, as COS and OSS insist, in the host. Consoles print addresses
+/// that name it already, and people paste those.
 fn with_bucket(mut url: Url, raw: &file::Store) -> Result<Url, Problem> {
     let bucket = &raw.bucket.0;
     if raw.kind == Kind::S3 && !raw.virtual_host {
-        url.set_path(&format!("{}{bucket}/", url.path()));
+        if !url.path().ends_with(&format!("/{bucket}/")) {
+            url.set_path(&format!("{}{bucket}/", url.path()));
+        }
         return Ok(url);
     }
     let by_name = || {
@@ -148,7 +151,6 @@ fn with_bucket(mut url: Url, raw: &file::Store) -> Result<Url, Problem> {
         )
     };
     let Some(Host::Domain(host)) = url.host() else { return Err(by_name()) };
-    // Consoles print the bucket's own host, and people paste it.
     if !host.starts_with(&format!("{bucket}.")) {
         url.set_host(Some(&format!("{bucket}.{host}"))).map_err(|_| by_name())?;
     }
@@ -188,6 +190,7 @@ mod tests {
             ),
             (OSS, "custom_domain='files.example'", "https://files.example/", "https://files.example/"),
             (S3, "endpoint='http://[::1]:9000/'", "http://[::1]:9000/m/", "http://[::1]:9000/m/"),
+            (S3, "endpoint='s3.example/m'", "https://s3.example/m/", "https://s3.example/m/"),
             (
                 S3,
                 "endpoint='s3.example'\nvirtual_host=true",

@@ -58,16 +58,18 @@ pub fn mark(db: &Db, targets: &[Verification]) -> Result<Duration, Error> {
     })
 }
 
-pub fn count_held(db: &Db, username: &str) -> Result<i64, Error> {
-    let (sql, username) =
-        ("SELECT count(*) FROM identity_uploader_held WHERE username = $1", username.to_owned());
-    db.transaction(move |tx| Ok(tx.query_one(sql, &[&username])?.get(0)))
+const THEIRS: &str = "identity_uploader_held WHERE certify_id = ANY ($1) OR username = $2";
+
+/// How many held messages name one of `ids`, or `username`.
+pub fn count_held(db: &Db, ids: Vec<String>, username: Option<String>) -> Result<i64, Error> {
+    db.transaction(move |tx| {
+        Ok(tx.query_one(&format!("SELECT count(*) FROM {THEIRS}"), &[&ids, &username])?.get(0))
+    })
 }
 
-/// Deletes held messages that name one of `ids` or `username`, and says how many.
+/// Deletes those messages, and says how many.
 pub fn delete_held(db: &Db, ids: Vec<String>, username: Option<String>) -> Result<u64, Error> {
-    let sql = "DELETE FROM identity_uploader_held WHERE certify_id = ANY ($1) OR username = $2";
-    db.transaction(move |tx| tx.execute(sql, &[&ids, &username]))
+    db.transaction(move |tx| tx.execute(&format!("DELETE FROM {THEIRS}"), &[&ids, &username]))
 }
 
 pub fn clear_urls(db: &Db, ids: Vec<String>) -> Result<(), Error> {

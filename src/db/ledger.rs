@@ -165,7 +165,8 @@ pub fn replace(db: &Db, material: Arc<Material>) -> Result<Duration, Error> {
         let rows = tx.query(
             "INSERT INTO identity_uploader_ledger AS l (certify_id, username, object_key, md5, size, claimed_at)
              VALUES ($1, $2, $3, $4, $5, now())
-             ON CONFLICT (certify_id) DO UPDATE SET md5 = $4, size = $5, stores = '{}', stored_at = NULL WHERE NOT l.erased
+             ON CONFLICT (certify_id) DO UPDATE
+             SET md5 = $4, size = $5, stores = '{}', claimed_at = now(), stored_at = NULL WHERE NOT l.erased
              RETURNING greatest(extract(epoch FROM busy_until - now()), 0)::float8",
             &[id, &storable(&material.username), &material.key, &&content.md5[..], &(content.size as i32)],
         )?;

@@ -26,6 +26,11 @@ pub struct Verification {
 }
 
 impl Verification {
+    /// Whether the application or the ledger has heard of it.
+    pub fn is_known(&self) -> bool {
+        self.row_exists || self.erased || self.ledger_key.is_some()
+    }
+
     /// Where its object is, if this worker or an earlier consumer stored one.
     pub fn key(&self) -> Option<String> {
         self.ledger_key.clone().or_else(|| self.key_behind_url())

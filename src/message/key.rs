@@ -49,6 +49,12 @@ pub fn behind(url: &str, username: &str, certify_id: &str) -> String {
         .unwrap_or_else(|| of(username, certify_id))
 }
 
+/// Whether `url` ends in `key`, encoded or not.
+pub fn is_named_by(key: &str, url: &str) -> bool {
+    let path = url.split('?').next().unwrap_or(url);
+    url.ends_with(key) || percent_decode_str(path).decode_utf8_lossy().ends_with(key)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -47,25 +47,30 @@ pub enum Reason {
 }
 
 impl Reason {
+    /// Each reason's word, in their order, and then those of dead letters that others make.
+    pub const CODES: [&str; 13] = [
+        "not_json",
+        "bad_field",
+        "bad_material",
+        "bad_properties",
+        "too_large",
+        "conflict",
+        "row_missing",
+        "row_locked",
+        "row_refused",
+        "stores_failed",
+        "unverifiable",
+        "delivery_limit",
+        "unknown",
+    ];
+
     pub fn because(self, detail: impl Into<String>) -> Failure {
         Failure { reason: self, detail: detail.into() }
     }
 
     /// The word that headers, tables and `dlq list --reason` use.
     pub fn code(self) -> &'static str {
-        match self {
-            Self::NotJson => "not_json",
-            Self::BadField => "bad_field",
-            Self::BadMaterial => "bad_material",
-            Self::BadProperties => "bad_properties",
-            Self::TooLarge => "too_large",
-            Self::Conflict => "conflict",
-            Self::RowMissing => "row_missing",
-            Self::RowLocked => "row_locked",
-            Self::RowRefused => "row_refused",
-            Self::StoresFailed => "stores_failed",
-            Self::Unverifiable => "unverifiable",
-        }
+        Self::CODES[self as usize]
     }
 
     /// The message itself is at fault, so its bytes are evidence and stay untouched.
