@@ -20,6 +20,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 fn main() -> ExitCode {
+    support::heap::use_only_one();
     let arguments = cli::Arguments::parse();
     observe::logger::init();
     match cli::run(arguments) {

@@ -3,11 +3,12 @@
 import contextlib
 import threading
 
+import psutil
 import pytest
 from support import batch
 
 from rig.app import DEAD, EXCHANGE, MAIN, MAIN_KEY, RETRY, RETRY_KEY, Verification
-from rig.process import free_port, succeeds, wait_for
+from rig.process import free_port, peak_megabytes, succeeds, wait_for
 
 
 def test_a_result_from_a_dead_connection_acks_nothing_on_the_next(world, app):
@@ -50,6 +51,24 @@ def test_it_outlives_the_broker_and_logs_redeliveries(world, app):
 
     world.wait_until_stored(*many)
     worker.wait_for_log('redelivery certify_id="c0"')
+
+
+def test_memory_stays_near_one_prefetch_through_reconnects(world, app):
+    (store,) = world.stand_ins(["s3"])
+    store.keep_bodies = False
+    proxy = world.proxy_broker()
+    worker, size = world.start(), 1_000_000
+    before = psutil.Process(worker.pid).memory_info().rss
+    store.hold.clear()
+    app.send(*batch(48, size=size))
+    for times in range(1, 6):
+        worker.wait_for_log("consuming", count=times)
+        wait_for("a full prefetch", lambda: not app.depth())
+        proxy.cut()
+    store.hold.set()
+
+    world.wait_for_urls(48)
+    assert peak_megabytes(worker.pid) * 1e6 < before + (48 + 32 + 25) * size
 
 
 def test_a_frozen_broker_is_left_for_the_next_address(world, app):

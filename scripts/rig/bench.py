@@ -14,8 +14,8 @@ import psutil
 
 from . import servers
 from .app import Verification
-from .bench_commands import commands, peak_megabytes, row, table
-from .process import Process, wait_for
+from .bench_commands import commands, row, table
+from .process import Process, peak_megabytes, wait_for
 from .world import ROOT, World, build
 
 KB = 1024

@@ -1,18 +1,15 @@
 """Times every command and background duty, at a usual size and at ten times that."""
 
-import contextlib
 import json
 import random
-import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from . import servers
 from .app import Verification
-from .process import Process, wait_for
+from .process import Process, peak_megabytes, wait_for
 from .world import World, build
 
 # Seconds, and the process's peak MB.
@@ -28,13 +25,6 @@ def row(*cells: object) -> None:
         return (f"{cell:,.0f}" if cell >= 100 else f"{cell:.3g}") if isinstance(cell, float) else str(cell)
 
     print(f"| {' | '.join(map(show, cells))} |", flush=True)
-
-
-def peak_megabytes(pid: int) -> float:
-    with contextlib.suppress(OSError):
-        if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text()):
-            return int(found[1]) * 1024 / 1e6
-    return 0.0
 
 
 @dataclass(frozen=True)

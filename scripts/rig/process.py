@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -53,6 +54,13 @@ def free_port() -> int:
             _reservations.append(reservation)
             return port
         reservation.close()
+
+
+def peak_megabytes(pid: int) -> float:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return int(found[1]) * 1024 / 1e6
+    return 0.0
 
 
 class Process:

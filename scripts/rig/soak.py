@@ -54,7 +54,7 @@ def memory(stack: servers.Stack) -> bool:
             wait_for("the URLs", lambda: world.app.urls() == 20_000 * (len(megabytes) + 1), 600, every=1)
             megabytes.append(round(psutil.Process(worker.pid).memory_info().rss / 1e6, 1))
         print("MB:", megabytes)
-        return max(megabytes) < 1.15 * megabytes[1]
+        return max(megabytes) < 1.1 * megabytes[1]
 
 
 def cluster(stack: servers.Stack) -> bool:

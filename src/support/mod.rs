@@ -1,5 +1,6 @@
 //! Small tools that know nothing of identity material.
 
+pub mod heap;
 pub mod lanes;
 pub mod net;
 pub mod stop;
