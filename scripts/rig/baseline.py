@@ -15,8 +15,6 @@ import pika
 import psycopg
 from botocore.config import Config
 
-from .app import MAIN
-
 UPDATE = "UPDATE identity_verification SET material_info_url = %s, updated_at = now() WHERE certify_id = %s"
 
 
@@ -24,7 +22,7 @@ def consume(settings: dict[str, Any], clients: list[Any]) -> None:
     db = psycopg.connect(settings["postgres"]["url"], autocommit=True, sslmode="disable")
     channel: Any = pika.BlockingConnection(pika.URLParameters(settings["rabbitmq"]["url"])).channel()
     channel.basic_qos(prefetch_count=1)
-    for delivery, _, body in channel.consume(MAIN):
+    for delivery, _, body in channel.consume(os.environ["QUEUE"]):
         message = json.loads(body)
         json.loads(material := message["materialInfo"].encode())
         key = f"identity-material/{message['username']}/{message['certifyId']}.json"

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from . import servers
-from .app import Verification
+from .app import MAIN, Verification
 from .bench_commands import commands, row, table
 from .process import Process, peak_megabytes, wait_for
 from .world import ROOT, World, build
@@ -42,7 +42,7 @@ def baseline(world: World) -> Process:
         "PYTHONPATH": ROOT / "scripts",
         "PYTHONDONTWRITEBYTECODE": 1,
     }
-    env["AWS_EC2_METADATA_DISABLED"] = "true"
+    env |= {"QUEUE": MAIN, "AWS_EC2_METADATA_DISABLED": "true"}
     process = Process([sys.executable, "-m", "rig.baseline"], world.folder / "baseline.log", env)
     world.callback(process.kill)
     return process
@@ -63,10 +63,10 @@ def drain(
     world.app.send(*(Verification(f"c{n}", size=size) for n in range(count)))
     os.sync()
     worker = start(world)
-    first = wait_for("the lead-in", lambda: (done := world.app.urls()) >= count // 5 and done, 300)
+    first = worker.wait_until("the lead-in", lambda: (done := world.app.urls()) >= count // 5 and done, 300)
     midway()
     began, cpu = time.monotonic(), cpu_seconds(worker)
-    wait_for("the backlog", lambda: world.app.urls() == count, 600)
+    worker.wait_until("the backlog", lambda: world.app.urls() == count, 600)
     rate = (count - first) / (time.monotonic() - began)
     return rate, 1000 * (cpu_seconds(worker) - cpu) / (count - first), peak_megabytes(worker.pid)
 
@@ -94,7 +94,7 @@ def latency(stack: servers.Stack, _rounds: int) -> None:
     for start in (ours, baseline):
         with arena(stack, threads=32) as world:
             app, worker, samples = world.app, start(world), []
-            wait_for("a consumer", app.consumers)
+            worker.wait_until("a consumer", app.consumers)
             time.sleep(3)
             cpu = cpu_seconds(worker)
             time.sleep(10)
