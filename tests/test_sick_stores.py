@@ -1,5 +1,7 @@
 """One store fails, or all do. Both copies arrive all the same."""
 
+import threading
+
 import psutil
 import pytest
 from support import batch, limit_rights
@@ -106,6 +108,24 @@ def test_stores_that_pass_only_probes_spend_one_attempt_at_each_return(world, ap
 
     worker.wait_for_log("outage began service=store", count=4)
     assert worker.count("retried") <= 9 + worker.log.count("outage began service=store")
+
+
+def test_a_burst_of_late_uploads_leaves_a_working_store_in_service(world, app):
+    _, late = world.stand_ins()
+    world.settings["worker"]["threads"] = 64
+    late.delay = 0.5  # Its probe earns it a grace of two seconds.
+    worker = world.start()
+    late.hold.clear()
+    app.send(*batch(20, "late"))
+    wait_for("the late ones", lambda: late.held == 20)
+    held, late.hold = late.hold, threading.Event()
+    late.hold.set()
+    app.send(Verification("prompt"))
+
+    worker.wait_for_count("stored", 21)
+    held.set()
+    assert worker.metric('upload_errors_total{store="oss"}') == 20
+    assert "left out" not in worker.log
 
 
 def test_a_straggler_runs_on_and_pays_its_own_debt(world, app):

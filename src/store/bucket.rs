@@ -1,6 +1,7 @@
 //! The requests that one bucket takes: put, get and delete.
 
 use std::borrow::Cow;
+use std::io::Read;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
@@ -163,7 +164,13 @@ fn send(
     let (head, body) =
         agent.run(agent.configure_request(request).timeout_global(Some(time_left)).build())?.into_parts();
     // Reading to the end is what frees the connection for the next request.
-    Ok(Response::from_parts(head, body.into_with_config().limit(MAX_OBJECT_BYTES).read_to_vec()?))
+    let mut bytes = Vec::with_capacity(body.content_length().unwrap_or(0).min(MAX_OBJECT_BYTES) as usize);
+    body.into_with_config()
+        .limit(MAX_OBJECT_BYTES)
+        .reader()
+        .read_to_end(&mut bytes)
+        .map_err(ureq::Error::from)?;
+    Ok(Response::from_parts(head, bytes))
 }
 
 const NO_SUCH_KEY: &str = "NoSuchKey";

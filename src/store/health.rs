@@ -31,6 +31,7 @@ struct State {
     standing: Standing,
     failures_in_a_row: u32,
     usual_time: Duration,
+    last_upload: Instant,
     /// Stays set until a probe gets a clear refusal at every address.
     was_public: bool,
 }
@@ -51,6 +52,7 @@ impl Health {
                 standing: Standing::Unprobed,
                 failures_in_a_row: 0,
                 usual_time: Duration::ZERO,
+                last_upload: Instant::now(),
                 was_public: false,
             }),
             changed: Condvar::new(),
@@ -82,7 +84,18 @@ impl Health {
     pub fn upload_took(&self, time: Duration) {
         self.seconds.observe(time.as_secs_f64());
         let mut state = self.state.lock();
+        state.last_upload = Instant::now();
         state.usual_time = (state.usual_time * 7 + time) / 8;
+    }
+
+    /// A burst of new connections makes many uploads late at once. That is no run of failures if
+    /// the store took others during the grace.
+    pub fn missed_grace(&self, grace_began: Instant) {
+        if self.state.lock().last_upload > grace_began {
+            self.errors.inc();
+        } else {
+            self.attempt_ended(&Err(Error::new(Class::Passing, "no answer within its grace")));
+        }
     }
 
     pub fn attempt_ended(&self, result: &Result<(), Error>) {

@@ -103,9 +103,7 @@ impl<F: Fn(&Material, &Store)> Race<F> {
                 // An object that was slow for the first store gets as long again from the others.
                 let grace_ends = safe_since.map(|since| since + store.health.grace().max(since - began));
                 if grace_ends.is_some_and(|end| end <= now) || !store.health.in_service() {
-                    store
-                        .health
-                        .attempt_ended(&Err(Error::new(Class::Passing, "no answer within its grace")));
+                    store.health.missed_grace(safe_since.unwrap_or(began));
                     *attempt = Some(Attempt::Straggling);
                 } else {
                     let next = look_again.unwrap_or(now + MIN_GRACE);
