@@ -15,7 +15,7 @@ import psutil
 from . import servers
 from .app import MAIN, Verification
 from .bench_commands import commands, row, table
-from .process import Process, peak_megabytes, wait_for
+from .process import Process, peak_megabytes
 from .world import ROOT, World, build
 
 KB = 1024
