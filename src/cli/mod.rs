@@ -165,7 +165,7 @@ fn db_to_write(config: &Config) -> anyhow::Result<Arc<Db>> {
 fn ready_pipeline(config: &Config) -> anyhow::Result<Pipeline> {
     let pipeline = Pipeline::start(config, db_to_write(config)?);
     pipeline.db.probe()?;
-    pipeline.stores.await_first_probes();
+    pipeline.stores.wait_for_first_probes();
     match pipeline.stores.outage() {
         Some(outage) => bail!(outage),
         None => Ok(pipeline),

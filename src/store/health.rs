@@ -71,7 +71,7 @@ impl Health {
         self.outage.cause().unwrap_or_else(|| "not probed yet".into())
     }
 
-    pub fn await_first_probe(&self) {
+    pub fn wait_for_first_probe(&self) {
         self.changed.wait_while(&mut self.state.lock(), |state| state.standing == Standing::Unprobed);
     }
 

@@ -84,8 +84,8 @@ impl Stores {
         }
     }
 
-    pub fn await_first_probes(&self) {
-        self.iter().for_each(|store| store.health.await_first_probe());
+    pub fn wait_for_first_probes(&self) {
+        self.iter().for_each(|store| store.health.wait_for_first_probe());
     }
 
     /// Why no store is in service, if none is.

@@ -97,7 +97,7 @@ impl Intake {
         {
             return Some(error.to_string());
         }
-        stores.await_first_probes();
+        stores.wait_for_first_probes();
         stores.outage()
     }
 
