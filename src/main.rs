@@ -21,6 +21,7 @@ use clap::Parser;
 
 fn main() -> ExitCode {
     support::heap::use_only_one();
+    support::scheduling::as_batch();
     let arguments = cli::Arguments::parse();
     observe::logger::init();
     match cli::run(arguments) {

@@ -4,6 +4,7 @@
 use amiquip::{AmqpProperties, AmqpValue, FieldTable};
 
 use crate::message::body::MAX_ERROR_BYTES;
+use crate::message::outcome::Reason;
 use crate::message::{Envelope, Header, History};
 use crate::support::text::clip;
 
@@ -84,7 +85,7 @@ fn history(table: &FieldTable) -> History {
         .iter()
         .any(|name| text(table.get(*name)) == Some("delivery_limit"))
     {
-        history.reason = Some("delivery_limit".into());
+        history.reason = Some(Reason::DeliveryLimit.code().into());
         history.error = Some("delivered rabbitmq.delivery_limit times, and never settled".into());
     }
     history

@@ -9,13 +9,14 @@ use serde_json::json;
 
 use super::output::Output;
 use super::progress::{self, Rate};
-use super::{Finding, example, send_back};
+use super::{Finding, example, paging, send_back};
 use crate::broker::Broker;
 use crate::config::Config;
-use crate::db::held::{self, Filter, Held, Selection, State};
+use crate::db::held::{self, Held, State};
+use crate::db::selection::{Filter, Selection};
 use crate::db::{BATCH_BYTES, BATCH_ROWS};
 use crate::message::material::Material;
-use crate::message::outcome::Outcome;
+use crate::message::outcome::{Failure, Outcome};
 use crate::pipeline::Pipeline;
 use crate::support::threads;
 
@@ -85,7 +86,12 @@ fn process(config: &Config, out: &mut Output, rate: &Rate) -> anyhow::Result<Fin
     let (db, mut pace) = (&pipeline.db, rate.pace());
     let mut selection = Selection::open(db, State::Parked, Filter::default())?;
     let (bar, halted) = (progress::bar(selection.count), AtomicBool::new(false));
-    let parked = super::items(|| selection.next_messages(db, BATCH_ROWS))
+    let parsed = |page: Vec<Held>| {
+        let materials =
+            Material::from_messages(page.iter().map(|held| &held.message), config.max_message_bytes);
+        page.into_iter().zip(materials).collect()
+    };
+    let parked = paging::items(|| selection.next_messages(db, BATCH_ROWS).map(parsed))
         .take_while(|_| !halted.load(Relaxed))
         .inspect(|_| pace.wait_for(1));
 
@@ -109,7 +115,10 @@ fn process(config: &Config, out: &mut Output, rate: &Rate) -> anyhow::Result<Fin
     threads::for_each(
         config.threads,
         parked,
-        |held| process_one(config, &pipeline, held?),
+        |next| {
+            let (held, material) = next?;
+            process_one(&pipeline, held, material)
+        },
         |result| {
             if let Err(error) = note(result) {
                 halted.store(true, Relaxed);
@@ -127,10 +136,14 @@ fn process(config: &Config, out: &mut Output, rate: &Rate) -> anyhow::Result<Fin
     Ok(Finding::when(tally.failed_and_still_parked + tally.dead_letters > 0))
 }
 
-fn process_one(config: &Config, pipeline: &Pipeline, held: Held) -> anyhow::Result<(i64, Outcome)> {
-    let Held { id, message, label, .. } = held;
-    let material = Material::from_message(&message, config.max_message_bytes);
-    let outcome = material.map_or_else(Outcome::from, |material| pipeline.process(material));
+fn process_one(
+    pipeline: &Pipeline,
+    held: Held,
+    material: Result<Material, Failure>,
+) -> anyhow::Result<(i64, Outcome)> {
+    let Held { id, label, .. } = held;
+    let ticket = material.and_then(|material| pipeline.admit(material));
+    let outcome = ticket.map_or_else(Outcome::from, |ticket| pipeline.process(ticket));
     match &outcome {
         Outcome::Failed(failure) => {
             held::fail_parked(&pipeline.db, id, failure.clone())?;

@@ -103,26 +103,26 @@ fn broker(config: &Config, report: &mut Report) {
 
 fn database(config: &Config, report: &mut Report) {
     let db = Db::new(config);
-    let survey = match schema::survey(&db) {
-        Ok(survey) => survey,
+    let found = match schema::inspect(&db) {
+        Ok(found) => found,
         Err(error) => {
             return report
                 .add("postgres login", fail(error, "check postgres.url, its sslmode, and tls.ca_file"));
         }
     };
-    let login = if survey.read_only {
+    let login = if found.read_only {
         fail("the server is read-only", "point postgres.url at the primary")
     } else {
         ok("accepted")
     };
     report.add("postgres login", login);
     let tables = match schema::version(&db) {
-        _ if !survey.forbidden_tables.is_empty() => fail(
+        _ if !found.forbidden_tables.is_empty() => fail(
             "rights are missing",
-            &format!("GRANT SELECT, INSERT, UPDATE, DELETE ON {}", survey.forbidden_tables.join(", ")),
+            &format!("GRANT SELECT, INSERT, UPDATE, DELETE ON {}", found.forbidden_tables.join(", ")),
         ),
         Ok(schema::VERSION) => ok(format!("version {}", schema::VERSION)),
-        Ok(_) if survey.may_create_tables => ok("will be created by run"),
+        Ok(_) if found.may_create_tables => ok("will be created by run"),
         Ok(_) => fail(
             "this role may not create or alter them",
             "have an administrator run the output of `migrate --print`",
@@ -130,7 +130,7 @@ fn database(config: &Config, report: &mut Report) {
         Err(error) => fail(error, ""),
     };
     report.add("postgres own tables", tables);
-    application_table(&survey.columns, report);
+    application_table(&found.columns, report);
 }
 
 fn application_table(columns: &[Column], report: &mut Report) {

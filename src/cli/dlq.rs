@@ -6,15 +6,17 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail};
 use serde_json::{Value, json};
+use strum::VariantNames;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::output::{self, Output};
 use super::progress::{self, Rate};
-use super::{Finding, Usage, example, send_back};
+use super::{Finding, Usage, example, paging, send_back};
 use crate::broker::Broker;
 use crate::config::Config;
-use crate::db::held::{self, Filter, Held, Selection, State};
+use crate::db::held::{self, Held, State};
+use crate::db::selection::{Filter, Selection};
 use crate::db::{BATCH_ROWS, Db, ledger, verification};
 use crate::message::material::Material;
 use crate::message::outcome::Reason;
@@ -51,7 +53,7 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct Filters {
     /// Only those with this reason
-    #[arg(long, value_parser = Reason::CODES)]
+    #[arg(long, value_parser = Reason::VARIANTS.to_vec())]
     reason: Option<String>,
     /// Only this person's
     #[arg(long, value_name = "NAME", visible_alias = "user")]
@@ -168,7 +170,7 @@ fn list(db: &Db, out: &mut Output, mut selection: Selection) -> anyhow::Result<F
     if selection.count == 0 {
         log::info!("no dead letter matches");
     }
-    for page in super::pages(|| selection.next_labels(db)) {
+    for page in paging::pages(|| selection.next_labels(db)) {
         out.rows(&page?.iter().map(row).collect::<Vec<_>>())?;
         if out.is_closed() {
             break;
@@ -200,7 +202,7 @@ fn discard(db: &Db, out: &mut Output, mut selection: Selection, yes: bool) -> an
     );
     output::confirm(&question, yes || selection.count == 0)?;
     let bar = progress::bar(selection.count);
-    for page in super::pages(|| selection.next_labels(db)) {
+    for page in paging::pages(|| selection.next_labels(db)) {
         bar.inc(held::delete(db, State::Dead, page?.iter().map(|held| held.id).collect())?);
     }
     bar.finish_and_clear();
@@ -216,9 +218,10 @@ fn take_over_ids(config: &Config, db: &Db, selection: &Selection) -> anyhow::Res
     };
     let replace_all = || {
         let (mut selection, mut busy_for) = (selection.clone(), Duration::ZERO);
-        for page in super::pages(|| selection.next_messages(db, BATCH_ROWS)) {
+        for page in paging::pages(|| selection.next_messages(db, BATCH_ROWS)) {
             for held in page?.into_iter().filter(conflicts) {
-                let mut material = Material::parse(&held.message.body, config.max_message_bytes)?;
+                let mut material =
+                    Material::from_messages([&held.message], config.max_message_bytes).remove(0)?;
                 material.key =
                     verification::find_one(db, &material.certify_id)?.key().unwrap_or(material.key);
                 busy_for = busy_for.max(ledger::replace(db, Arc::new(material))?);

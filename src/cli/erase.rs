@@ -6,7 +6,7 @@ use anyhow::bail;
 use serde_json::{Value, json};
 
 use super::output::{self, Output};
-use super::{Finding, progress};
+use super::{Finding, paging, progress};
 use crate::config::Config;
 use crate::db::verification::{self, Verification};
 use crate::db::{Db, erasure, outbox};
@@ -111,13 +111,9 @@ fn search_outbox(
     username: Option<&str>,
     ids: &[String],
 ) -> anyhow::Result<(Vec<String>, Vec<String>)> {
-    let (mut after, mut rows, mut named) = (String::new(), Vec::new(), Vec::new());
-    let waiting = super::items(|| {
-        outbox::page_with_content(db, after.clone()).inspect(|page| {
-            after = page.last().map(|last| last.id.clone()).unwrap_or_default();
-        })
-    });
-    for row in waiting {
+    let (mut rows, mut named) = (Vec::new(), Vec::new());
+    for row in paging::items_by_id(|row: &outbox::Row| &row.id, |after| outbox::page_with_content(db, after))
+    {
         let row = row?;
         let fields = Fields::salvage(row.content.as_deref().unwrap_or_default().as_bytes());
         let for_us = row.exchange.is_none_or(|exchange| exchange == config.broker.exchange)

@@ -6,6 +6,7 @@ mod dlq;
 mod erase;
 mod input;
 mod output;
+mod paging;
 mod progress;
 mod publish;
 mod send_back;
@@ -164,28 +165,10 @@ fn db_to_write(config: &Config) -> anyhow::Result<Arc<Db>> {
 /// The pipeline, once the database and at least one store have passed their probes.
 fn ready_pipeline(config: &Config) -> anyhow::Result<Pipeline> {
     let pipeline = Pipeline::start(config, db_to_write(config)?);
-    pipeline.db.probe()?;
+    pipeline.db.get_ready()?;
     pipeline.stores.wait_for_first_probes();
     match pipeline.stores.outage() {
         Some(outage) => bail!(outage),
         None => Ok(pipeline),
     }
-}
-
-/// The pages that `next` reads, up to the first empty one or the first error.
-fn pages<T, E>(mut next: impl FnMut() -> Result<Vec<T>, E>) -> impl Iterator<Item = Result<Vec<T>, E>> {
-    let mut failed = false;
-    std::iter::from_fn(move || {
-        let page = (!failed).then(&mut next)?;
-        failed = page.is_err();
-        Some(page).filter(|page| !page.as_ref().is_ok_and(Vec::is_empty))
-    })
-}
-
-/// The same, one item at a time.
-fn items<T, E>(next: impl FnMut() -> Result<Vec<T>, E>) -> impl Iterator<Item = Result<T, E>> {
-    pages(next).flat_map(|page| match page {
-        Ok(items) => items.into_iter().map(Ok).collect(),
-        Err(error) => vec![Err(error)],
-    })
 }

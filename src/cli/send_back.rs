@@ -9,7 +9,8 @@ use crate::broker::Broker;
 use crate::broker::publisher::{Publisher, Unsent};
 use crate::config::Config;
 use crate::db::Db;
-use crate::db::held::{self, Selection, State};
+use crate::db::held::{self, State};
+use crate::db::selection::Selection;
 use crate::message::History;
 
 /// Deletes each message only once the broker has confirmed it, so being killed loses nothing.

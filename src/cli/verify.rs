@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::output::Output;
-use super::{Finding, progress};
+use super::{Finding, paging, progress};
 use crate::config::Config;
 use crate::db::verification::{self, Verification};
 use crate::message::content::Content;
@@ -47,12 +47,8 @@ pub fn run(config: &Config, out: &mut Output, repair: bool) -> anyhow::Result<Fi
         max_failures: config.upload.max_failures,
     };
     let bar = progress::bar(verification::count(&db)? as u64);
-    let mut after = String::new();
-    let rows = super::items(|| {
-        verification::page(&db, after.clone()).inspect(|page| {
-            after = page.last().map(|last| last.certify_id.clone()).unwrap_or_default();
-        })
-    });
+    let rows =
+        paging::items_by_id(|row: &Verification| &row.certify_id, |after| verification::page(&db, after));
 
     let (mut checked, mut found, mut repaired) = (0, 0, 0);
     let (mut unprinted, mut trouble) = (Vec::new(), Ok(()));

@@ -6,12 +6,10 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::schema::Shape;
 use super::sql::Tx;
 use super::{Db, Error};
 use crate::support::threads::{self, Mailbox};
-
-/// How long a batch gathers under load. A lone request never waits.
-const LINGER: Duration = Duration::from_micros(500);
 
 /// Refusals of this many rows, with no success between, are the database's fault and not theirs.
 const MAX_REFUSED_ROWS: usize = 10;
@@ -20,13 +18,17 @@ const MAX_REFUSED_ROWS: usize = 10;
 pub trait Request: Clone + Send + Sync + 'static {
     type Answer: Send;
 
+    /// How long a batch gathers under load. A lone request never waits.
+    const LINGER: Duration;
+
     fn certify_id(&self) -> &str;
 
     /// Answers each of `batch`, in order.
-    fn run(tx: &mut Tx, batch: &[Self], has_updated_at: bool) -> AllOrNothing<Self>;
+    fn run(tx: &mut Tx, batch: &[Self], shape: Shape) -> AllOrNothing<Self>;
 }
 
-type Waiting<R> = (R, Arc<Mailbox<Result<<R as Request>::Answer, Error>>>);
+pub type Reply<R> = Arc<Mailbox<Result<<R as Request>::Answer, Error>>>;
+type Waiting<R> = (R, Reply<R>);
 
 pub struct Batcher<R: Request> {
     queue: Mutex<Vec<Waiting<R>>>,
@@ -48,18 +50,18 @@ impl<R: Request> Batcher<R> {
         batcher
     }
 
-    /// Returns once the request is committed, or has failed.
-    pub fn call(&self, request: R) -> Result<R::Answer, Error> {
+    /// The reply is filled once the request is committed, or has failed.
+    pub fn submit(&self, request: R) -> Reply<R> {
         let answer = Mailbox::new();
         self.queue.lock().push((request, answer.clone()));
         self.filled.notify_one();
-        answer.take()
+        answer
     }
 
     fn gather(&self, busy: bool) -> Vec<Waiting<R>> {
         self.filled.wait_while(&mut self.queue.lock(), |queue| queue.is_empty());
         if busy {
-            std::thread::sleep(LINGER);
+            std::thread::sleep(R::LINGER);
         }
         let mut batch = std::mem::take(&mut *self.queue.lock());
         // One order for all instances avoids deadlocks.
@@ -90,7 +92,7 @@ impl Runner {
 
     /// Fails only on an outage.
     fn run<R: Request>(&mut self, requests: &[R], answers: &mut Answers<R>) -> Result<(), Error> {
-        match self.db.statement(self.job(requests)?) {
+        match self.db.connections.statement(self.job(requests)?) {
             Ok(all) => self.accept::<R>(all, answers),
             Err(_) => {
                 self.db.probe().map_err(|error| Error::Unavailable(error.to_string()))?;
@@ -111,7 +113,7 @@ impl Runner {
                         && self.refused.insert(request.certify_id().into());
                     if another && self.refused.len() >= MAX_REFUSED_ROWS {
                         let job = self.job(half)?;
-                        return Err(self.db.refuses_all(&error, move |tx| job(tx).map(drop)));
+                        return Err(self.db.refuses_all(&error, Arc::new(move |tx| job(tx).map(drop))));
                     }
                     answers.push(Err(error));
                 }
@@ -127,9 +129,9 @@ impl Runner {
     }
 
     fn job<R: Request>(&self, requests: &[R]) -> Result<impl Fn(&mut Tx) -> AllOrNothing<R> + use<R>, Error> {
-        let has_updated_at =
-            self.db.ready.lock().ok_or_else(|| Error::Unavailable("it has not recovered yet".into()))?;
+        let shape =
+            self.db.probed.lock().ok_or_else(|| Error::Unavailable("it has not recovered yet".into()))?;
         let batch = requests.to_vec();
-        Ok(move |tx: &mut Tx| R::run(tx, &batch, has_updated_at))
+        Ok(move |tx: &mut Tx| R::run(tx, &batch, shape))
     }
 }

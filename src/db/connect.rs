@@ -1,9 +1,9 @@
 //! Opening one connection, with verified TLS.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use postgres::Client;
+use postgres::{CancelToken, Client};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
@@ -15,7 +15,23 @@ use crate::config::DatabaseConfig;
 use crate::config::urls::PostgresUrl;
 use crate::support::net::{KEEPALIVE, Trust};
 
-pub fn connect(settings: &DatabaseConfig, trust: &Trust) -> Result<Client, Error> {
+pub struct Connection {
+    pub client: Client,
+    pub canceller: Arc<Canceller>,
+    pub opened: Instant,
+}
+
+pub struct Canceller(CancelToken, MakeRustlsConnect);
+
+impl Canceller {
+    /// Asks the server to end the statement that the connection is running.
+    pub fn cancel(&self) {
+        // A server that cannot be asked ends it when it finds the connection gone.
+        let _ = self.0.cancel_query(self.1.clone());
+    }
+}
+
+pub fn connect(settings: &DatabaseConfig, trust: &Trust) -> Result<Connection, Error> {
     let url = settings.url.read().and_then(|text| PostgresUrl::parse(&text)).map_err(Error::Unavailable)?;
     let trust = match &url.root_certificate {
         Some(path) => &trust.with_file(path).map_err(Error::Unavailable)?,
@@ -39,9 +55,15 @@ pub fn connect(settings: &DatabaseConfig, trust: &Trust) -> Result<Client, Error
         .keepalives_idle(KEEPALIVE)
         .keepalives_interval(KEEPALIVE / 2)
         .tcp_user_timeout(KEEPALIVE * 2);
-    config.connect(MakeRustlsConnect::new(tls)).map_err(|error| match error.into() {
+    let tls = MakeRustlsConnect::new(tls);
+    let client = config.connect(tls.clone()).map_err(|error| match error.into() {
         Error::Refused(cause) => Error::Unavailable(cause),
         error => error,
+    })?;
+    Ok(Connection {
+        canceller: Arc::new(Canceller(client.cancel_token(), tls)),
+        client,
+        opened: Instant::now(),
     })
 }
 

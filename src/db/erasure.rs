@@ -41,7 +41,7 @@ pub fn mark(db: &Db, targets: &[Verification]) -> Result<Duration, Error> {
         (column(targets, |target| target.username.clone()), column(targets, Verification::key));
     db.transaction(move |tx| {
         tx.wait_for_locks()?;
- tx.script("SELECT pg_advisory_xact_lock(hashtext('identity-uploader erase'))")?;
+        tx.script("SELECT pg_advisory_xact_lock(hashtext('identity-uploader erase'))")?;
         let row = tx.query_one(
             "WITH marked AS (
                  INSERT INTO identity_uploader_ledger AS l (certify_id, username, object_key, erased)

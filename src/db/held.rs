@@ -1,17 +1,16 @@
 //! Whole messages in PostgreSQL: copies of retries, dead letters and the parked backlog.
 
 use std::collections::HashSet;
-use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use postgres::Row;
 
-use super::sql::{Param, Tx, column};
-use super::{BATCH_BYTES, BATCH_ROWS, Db, Error};
-use crate::message::body::{self, Fields};
-use crate::message::outcome::Failure;
-use crate::message::{Message, key};
-use crate::support::text::{clip, storable};
+use super::sql::{Tx, column, one_batch};
+use super::{BATCH_ROWS, Db, Error};
+use crate::message::label::Label;
+use crate::message::outcome::{Failure, Reason};
+use crate::message::{Message, body};
+use crate::support::text::storable;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum State {
@@ -30,44 +29,6 @@ impl State {
     }
 }
 
-/// What can be said of a message without showing its body.
-#[derive(Clone)]
-pub struct Label {
-    pub certify_id: Option<String>,
-    pub username: Option<String>,
-    pub reason: Option<String>,
-    pub last_error: Option<String>,
-    pub retry_count: i32,
-}
-
-impl Label {
-    pub fn of(message: &Message) -> Self {
-        let (fields, history) = (Fields::salvage(&message.body), &message.envelope.history);
-        let short = |text: Option<String>| text.map(|text| storable(clip(&text, key::MAX_BYTES)));
-        Self {
-            certify_id: short(fields.certify_id()),
-            username: short(fields.username()),
-            reason: short(history.reason.clone()),
-            // Spring's consumer leaves its error in the body alone.
-            last_error: history.error.clone().or_else(|| fields.last_error()).as_deref().map(storable),
-            retry_count: history.retry_count,
-        }
-    }
-}
-
-/// As log fields. The username is left to those who must log it.
-impl fmt::Display for Label {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let [certify_id, reason, last_error] = [&self.certify_id, &self.reason, &self.last_error]
-            .map(|text| text.as_deref().unwrap_or_default());
-        write!(
-            formatter,
-            "certify_id={certify_id:?} retry_count={} reason={reason:?} last_error={last_error:?}",
-            self.retry_count
-        )
-    }
-}
-
 pub struct Held {
     pub id: i64,
     pub label: Label,
@@ -75,6 +36,33 @@ pub struct Held {
     pub size: i32,
     /// Its body is empty unless bodies were asked for.
     pub message: Message,
+}
+
+/// What [`Held::from_row`] reads, but for the body that must follow.
+pub(super) const COLUMNS: &str =
+    "id, certify_id, username, reason, last_error, retry_count, held_at, octet_length(body), envelope";
+
+impl Held {
+    pub(super) fn from_row(row: &Row) -> Result<Self, Error> {
+        let id = row.get(0);
+        let damaged = |_| Error::Refused(format!("held message {id} has a damaged envelope"));
+        Ok(Self {
+            id,
+            label: Label {
+                certify_id: row.get(1),
+                username: row.get(2),
+                reason: row.get(3),
+                last_error: row.get(4),
+                retry_count: row.get(5),
+            },
+            held_at: row.get(6),
+            size: row.get(7),
+            message: Message {
+                envelope: serde_json::from_str(row.get(8)).map_err(damaged)?,
+                body: row.get::<_, Vec<u8>>(9).into(),
+            },
+        })
+    }
 }
 
 /// Keeps messages whole, but none of an erased verification. Equal messages share one row.
@@ -109,7 +97,7 @@ pub(super) fn insert(tx: &mut Tx, state: State, messages: &[Message]) -> Result<
             &fingerprints,
             &column(&rows, |(_, label, _)| label.certify_id.as_deref()),
             &column(&rows, |(_, label, _)| label.username.as_deref()),
-            &column(&rows, |(_, label, _)| label.reason.as_deref().or((state == State::Dead).then_some("unknown"))),
+            &column(&rows, |(_, label, _)| label.reason.as_deref().or((state == State::Dead).then(|| Reason::Unknown.code()))),
             &column(&rows, |(_, label, _)| label.last_error.as_deref()),
             &column(&rows, |(_, label, _)| label.retry_count),
             &column(&rows, |(.., message)| serde_json::json!(message.envelope).to_string()),
@@ -139,121 +127,16 @@ pub fn any_overdue(db: &Db, age: Duration) -> Result<bool, Error> {
 
 /// Takes retry copies older than `age`, and restarts their clocks so that no one else does.
 pub fn take_overdue(db: &Db, age: Duration) -> Result<Vec<Held>, Error> {
+    let overdue = one_batch("overdue", "size", "id");
     let sql = format!(
         "WITH overdue AS (
              SELECT id, octet_length(body) AS size FROM {OVERDUE}
              ORDER BY id LIMIT {BATCH_ROWS} FOR UPDATE SKIP LOCKED)
          UPDATE identity_uploader_held SET held_at = now()
-         WHERE state = 'retrying' AND id = ANY (ARRAY(
-             SELECT id FROM (SELECT id, sum(size) OVER (ORDER BY id) - size AS before FROM overdue) o
-             WHERE before < {BATCH_BYTES}))
+         WHERE state = 'retrying' AND id = ANY (ARRAY(SELECT id FROM {overdue}))
          RETURNING {COLUMNS}, body"
     );
-    db.transaction(move |tx| tx.query(&sql, &[&age.as_secs_f64()])?.iter().map(held).collect())
-}
-
-/// Which held messages are meant. An empty field matches all.
-#[derive(Clone, Default, PartialEq)]
-pub struct Filter {
-    pub ids: Vec<i64>,
-    pub reason: Option<String>,
-    pub username: Option<String>,
-    pub certify_id: Option<String>,
-    pub since: Option<SystemTime>,
-    pub until: Option<SystemTime>,
-}
-
-const MATCHES: &str = "state = $1 AND (cardinality($2) = 0 OR id = ANY ($2)) AND ($3 IS NULL OR reason = $3)
-    AND ($4 IS NULL OR username = $4) AND ($5 IS NULL OR certify_id = $5)
-    AND ($6 IS NULL OR held_at >= $6) AND ($7 IS NULL OR held_at < $7)";
-
-const COLUMNS: &str =
-    "id, certify_id, username, reason, last_error, retry_count, held_at, octet_length(body), envelope";
-
-fn held(row: &Row) -> Result<Held, Error> {
-    let id = row.get(0);
-    let damaged = |_| Error::Refused(format!("held message {id} has a damaged envelope"));
-    Ok(Held {
-        id,
-        label: Label {
-            certify_id: row.get(1),
-            username: row.get(2),
-            reason: row.get(3),
-            last_error: row.get(4),
-            retry_count: row.get(5),
-        },
-        held_at: row.get(6),
-        size: row.get(7),
-        message: Message {
-            envelope: serde_json::from_str(row.get(8)).map_err(damaged)?,
-            body: row.get::<_, Vec<u8>>(9).into(),
-        },
-    })
-}
-
-/// The messages that matched a filter when it was opened, read in batches, oldest first.
-#[derive(Clone)]
-pub struct Selection {
-    pub state: State,
-    filter: Filter,
-    after: i64,
-    last: i64,
-    pub count: u64,
-}
-
-impl Selection {
-    pub fn open(db: &Db, state: State, filter: Filter) -> Result<Self, Error> {
-        let mut selection = Self { state, filter, after: 0, last: i64::MAX, count: 0 };
-        let row = selection
-            .query(db, |rows| format!("SELECT count(*), coalesce(max(id), 0) FROM {rows}"))?
-            .remove(0);
-        (selection.count, selection.last) = (row.get::<_, i64>(0) as u64, row.get(1));
-        Ok(selection)
-    }
-
-    /// The next messages, without their bodies. Empty at the end.
-    pub fn next_labels(&mut self, db: &Db) -> Result<Vec<Held>, Error> {
-        self.next(db, |rows| {
-            format!("SELECT {COLUMNS}, ''::bytea FROM {rows} ORDER BY id LIMIT {BATCH_ROWS}")
-        })
-    }
-
-    /// At most `limit` of the next messages, whole. Empty at the end.
-    pub fn next_messages(&mut self, db: &Db, limit: usize) -> Result<Vec<Held>, Error> {
-        self.next(db, |rows| {
-            format!(
-                "SELECT {COLUMNS}, body FROM (
-                     SELECT *, sum(octet_length(body)) OVER (ORDER BY id) - octet_length(body) AS before
-                     FROM (SELECT * FROM {rows} ORDER BY id LIMIT {limit}) page) sized
-                 WHERE before < {BATCH_BYTES} ORDER BY id"
-            )
-        })
-    }
-
-    fn next(&mut self, db: &Db, sql: impl Fn(&str) -> String) -> Result<Vec<Held>, Error> {
-        let page = self.query(db, sql)?.iter().map(held).collect::<Result<Vec<_>, _>>()?;
-        self.after = page.last().map_or(self.last, |held| held.id);
-        Ok(page)
-    }
-
-    fn query(&self, db: &Db, sql: impl Fn(&str) -> String) -> Result<Vec<Row>, Error> {
-        let sql = sql(&format!("identity_uploader_held WHERE {MATCHES} AND id > $8 AND id <= $9"));
-        let Self { state, filter: f, after, last, .. } = self.clone();
-        db.transaction(move |tx| {
-            let params: [&dyn Param; 9] = [
-                &state.name(),
-                &f.ids,
-                &f.reason,
-                &f.username,
-                &f.certify_id,
-                &f.since,
-                &f.until,
-                &after,
-                &last,
-            ];
-            tx.query(&sql, &params)
-        })
-    }
+    db.transaction(move |tx| tx.query(&sql, &[&age.as_secs_f64()])?.iter().map(Held::from_row).collect())
 }
 
 pub fn delete(db: &Db, state: State, ids: Vec<i64>) -> Result<u64, Error> {
@@ -273,7 +156,7 @@ pub fn fail_parked(db: &Db, id: i64, failure: Failure) -> Result<(), Error> {
             &[&id, &failure.reason.code(), &storable(&failure.detail), &failure.reason.is_permanent()],
         )?;
         if let Some(row) = rows.first().filter(|_| failure.reason.is_permanent()) {
-            let mut message = held(row)?.message;
+            let mut message = Held::from_row(row)?.message;
             failure.mark(&mut message, 0);
             insert(tx, State::Dead, &[message])?;
             tx.execute(DELETE, &[&State::Parked.name(), &vec![id]])?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::batch::Request;
+use super::schema::Shape;
 use super::sql::{Tx, column};
 use super::{Db, Error};
 use crate::message::material::Material;
@@ -44,11 +45,14 @@ pub struct Grant {
 impl Request for Claim {
     type Answer = Claimed;
 
+    /// Claims come in bursts, so a moment gathers them.
+    const LINGER: Duration = Duration::from_micros(100);
+
     fn certify_id(&self) -> &str {
         &self.material.certify_id
     }
 
-    fn run(tx: &mut Tx, batch: &[Self], _: bool) -> Result<Vec<Claimed>, Error> {
+    fn run(tx: &mut Tx, batch: &[Self], _: Shape) -> Result<Vec<Claimed>, Error> {
         let asked = Instant::now();
         let rows = tx.query(
             "SELECT claim.* FROM unnest($1, $2, $3, $4, $5, $6, $7)
@@ -83,28 +87,26 @@ impl Request for Claim {
 }
 
 /// Notes which stores have the material and which are owed it, and gives the row its URL.
-#[derive(Clone)]
 pub struct Receipt {
     pub certify_id: String,
     pub md5: [u8; 16],
     /// Written only where the row has none.
     pub url: Option<String>,
-    /// Store names, joined by commas.
-    pub stores: String,
-    pub owed_to: String,
+    pub stores: Vec<String>,
+    pub owed_to: Vec<String>,
     /// How long the owed copies are left alone, for a straggler to land.
     pub owed_after: Duration,
 }
 
 impl Receipt {
     /// Says only that `stores` have the material.
-    pub fn of(material: &Material, stores: &str) -> Self {
+    pub fn of(material: &Material, stores: Vec<String>) -> Self {
         Self {
             certify_id: material.certify_id.clone(),
             md5: material.content.md5,
             url: None,
-            stores: stores.into(),
-            owed_to: String::new(),
+            stores,
+            owed_to: Vec::new(),
             owed_after: Duration::ZERO,
         }
     }
@@ -122,14 +124,17 @@ pub enum Recorded {
     Replaced,
 }
 
-impl Request for Receipt {
+impl Request for Arc<Receipt> {
     type Answer = Recorded;
+
+    const LINGER: Duration = Duration::from_millis(1);
 
     fn certify_id(&self) -> &str {
         &self.certify_id
     }
 
-    fn run(tx: &mut Tx, batch: &[Self], has_updated_at: bool) -> Result<Vec<Recorded>, Error> {
+    fn run(tx: &mut Tx, batch: &[Self], shape: Shape) -> Result<Vec<Recorded>, Error> {
+        // Arrays of arrays must be of one length, so names travel joined. None holds a comma.
         let rows = tx.query(
             "SELECT identity_uploader_record(
                  id, md5, url, string_to_array(stores, ','), string_to_array(owed_to, ','), owed_after, $7)
@@ -139,10 +144,10 @@ impl Request for Receipt {
                 &column(batch, |receipt| &*receipt.certify_id),
                 &column(batch, |receipt| &receipt.md5[..]),
                 &column(batch, |receipt| receipt.url.as_deref()),
-                &column(batch, |receipt| &*receipt.stores),
-                &column(batch, |receipt| &*receipt.owed_to),
+                &column(batch, |receipt| receipt.stores.join(",")),
+                &column(batch, |receipt| receipt.owed_to.join(",")),
                 &column(batch, |receipt| receipt.owed_after.as_secs_f64()),
-                &has_updated_at,
+                &shape.has_updated_at,
             ],
         )?;
         let answers = rows.iter().map(|row| match row.get(0) {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use postgres::Row as PgRow;
 
-use super::sql::column;
-use super::{BATCH_BYTES, BATCH_ROWS, Db, Error};
+use super::sql::{column, one_batch};
+use super::{BATCH_ROWS, Db, Error};
 use crate::support::text::storable;
 
 /// How long a sent row is left to its sender. If that one dies, another sends the row again.
@@ -41,16 +41,15 @@ pub fn any_due(db: &Db) -> Result<bool, Error> {
 
 /// Marks up to `limit` due rows as sent, and returns them.
 pub fn take_due(db: &Db, limit: usize, max_bytes: usize) -> Result<Vec<Row>, Error> {
+    let due = one_batch("due", "size", "due_at");
     let sql = format!(
         "WITH due AS (
-             SELECT message_id, coalesce(octet_length(content), 0) AS size FROM mq_message
+             SELECT message_id, due_at, coalesce(octet_length(content), 0) AS size FROM mq_message
              WHERE message_status IS DISTINCT FROM 3 AND due_at <= now()
              ORDER BY due_at LIMIT {limit} FOR UPDATE SKIP LOCKED)
          UPDATE mq_message
          SET message_status = 1, attempts = attempts + 1, due_at = now() + {LEASE}, update_time = now()
-         WHERE message_id = ANY (ARRAY(
-             SELECT message_id FROM (SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before FROM due) d
-             WHERE before < {BATCH_BYTES}))
+         WHERE message_id = ANY (ARRAY(SELECT message_id FROM {due}))
          RETURNING message_id::text, CASE WHEN octet_length(content) > {max_bytes} THEN NULL ELSE coalesce(content, '') END,
                    to_exchange::text, routing_key::text, class_type::text"
     );
@@ -110,12 +109,14 @@ pub fn sweep(db: &Db, keep: Duration) -> Result<bool, Error> {
 
 /// The next rows that still hold content, in the order of their ids.
 pub fn page_with_content(db: &Db, after: String) -> Result<Vec<Row>, Error> {
+    let page = format!(
+        "(SELECT * FROM mq_message WHERE message_id > $1 AND content IS NOT NULL
+          ORDER BY message_id LIMIT {BATCH_ROWS}) page"
+    );
     let sql = format!(
-        "SELECT message_id::text, content, to_exchange::text, routing_key::text, class_type::text FROM (
-             SELECT *, sum(octet_length(content)) OVER (ORDER BY message_id) - octet_length(content) AS before
-             FROM (SELECT * FROM mq_message WHERE message_id > $1 AND content IS NOT NULL
-                   ORDER BY message_id LIMIT {BATCH_ROWS}) page) sized
-         WHERE before < {BATCH_BYTES} ORDER BY sized.message_id"
+        "SELECT message_id::text, content, to_exchange::text, routing_key::text, class_type::text
+         FROM {} ORDER BY batch.message_id",
+        one_batch(&page, "octet_length(content)", "message_id")
     );
     db.transaction(move |tx| Ok(tx.query(&sql, &[&after])?.iter().map(row).collect()))
 }

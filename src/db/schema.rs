@@ -71,8 +71,7 @@ fn read_version(tx: &mut Tx) -> Result<i32, Error> {
 }
 
 /// Tries each of the worker's writes on no rows, and commits one real write.
-/// Returns [`has_updated_at`].
-pub(super) fn rehearse(db: &Db) -> Result<bool, Error> {
+pub(super) fn rehearse(db: &Db) -> Result<Shape, Error> {
     db.transaction(|tx| {
         super::verification::clear_urls(tx, Vec::new())?;
         tx.script(
@@ -85,12 +84,18 @@ pub(super) fn rehearse(db: &Db) -> Result<bool, Error> {
              WHERE version IN (SELECT version FROM identity_uploader_schema FOR UPDATE SKIP LOCKED)",
         )?;
         super::held::insert(tx, super::held::State::Dead, &[])?;
-        has_updated_at(tx)
+        shape(tx)
     })
 }
 
-pub(super) fn has_updated_at(tx: &mut Tx) -> Result<bool, Error> {
-    Ok(columns(tx)?.iter().any(|column| column.name == "updated_at"))
+/// How the application's table differs from one application to the next.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub has_updated_at: bool,
+}
+
+pub(super) fn shape(tx: &mut Tx) -> Result<Shape, Error> {
+    Ok(Shape { has_updated_at: columns(tx)?.iter().any(|column| column.name == "updated_at") })
 }
 
 /// A column of the application's table.
@@ -125,7 +130,7 @@ fn columns(tx: &mut Tx) -> Result<Vec<Column>, Error> {
 }
 
 /// What `check` needs to know, found without changing anything.
-pub struct Survey {
+pub struct Inspection {
     pub read_only: bool,
     /// Also to alter an `mq_message` that the application made.
     pub may_create_tables: bool,
@@ -135,7 +140,7 @@ pub struct Survey {
     pub columns: Vec<Column>,
 }
 
-pub fn survey(db: &Db) -> Result<Survey, Error> {
+pub fn inspect(db: &Db) -> Result<Inspection, Error> {
     db.transaction(|tx| {
         let row = tx.query_one(
             "SELECT current_setting('transaction_read_only')::boolean,
@@ -146,7 +151,7 @@ pub fn survey(db: &Db) -> Result<Survey, Error> {
                           WHERE NOT has_table_privilege(to_regclass(name), privilege))",
             &[&OWN_TABLES.to_vec()],
         )?;
-        Ok(Survey {
+        Ok(Inspection {
             read_only: row.get(0),
             may_create_tables: row.get(1),
             forbidden_tables: row.get(2),

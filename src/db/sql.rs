@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use postgres::types::{ToSql, Type};
 use postgres::{Client, Row};
 
-use super::Error;
+use super::{BATCH_BYTES, Error};
 
 /// A connection, as a rule in an open transaction.
 pub struct Tx<'a>(pub(super) &'a mut Client);
@@ -39,6 +39,15 @@ impl Tx<'_> {
 /// One field of each item, as an array for `unnest`.
 pub fn column<'a, T, V>(items: &'a [T], field: impl Fn(&'a T) -> V) -> Vec<V> {
     items.iter().map(field).collect()
+}
+
+/// SQL for the first of `rows`, in `order`, whose `size` fits one batch. The first row always does.
+pub fn one_batch(rows: &str, size: &str, order: &str) -> String {
+    format!(
+        "(SELECT * FROM (SELECT *, sum({size}) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) - {size} AS before
+                         FROM {rows}) sized
+          WHERE before < {BATCH_BYTES}) batch"
+    )
 }
 
 fn typed<'a>(params: &[&'a dyn Param]) -> Vec<(&'a (dyn ToSql + Sync), Type)> {

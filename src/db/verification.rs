@@ -96,7 +96,7 @@ fn select(tx: &mut Tx, ids: Vec<String>) -> Result<Vec<Verification>, Error> {
 }
 
 pub(super) fn clear_urls(tx: &mut Tx, ids: Vec<String>) -> Result<(), Error> {
-    let touch = if schema::has_updated_at(tx)? { ", updated_at = now()" } else { "" };
+    let touch = if schema::shape(tx)?.has_updated_at { ", updated_at = now()" } else { "" };
     let sql = format!(
         "UPDATE identity_verification SET material_info_url = NULL{touch}
          WHERE certify_id = ANY ($1) AND material_info_url IS NOT NULL"

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use super::{Duty, Progress};
 use crate::broker::Broker;
-use crate::db::held::{self, Label, State};
+use crate::db::held::{self, State};
 use crate::db::{self, BATCH_BYTES, Db};
 use crate::message::Message;
+use crate::message::label::Label;
 
 const PREFETCH: u16 = 16;
 

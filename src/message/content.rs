@@ -1,18 +1,15 @@
 //! The bytes of an object, and their digest.
-//!
-//! A body must be kept until its ack, for a retry. So material is not copied out of it, which
-//! would double a message's memory: it is unescaped again as each upload reads it.
 
 use std::io::{self, Read};
 
 use bytes::Bytes;
-use json_escape::explicit::{Unescape, unescape};
+
+use super::text::Text;
 
 #[derive(Clone)]
 pub struct Content {
-    source: Bytes,
-    /// The source is the inside of a JSON string.
-    escaped: bool,
+    /// A message is kept until its ack, for a retry. Sharing its picture halves the memory of the two.
+    pieces: Vec<Bytes>,
     pub size: usize,
     /// Serves both as `Content-MD5` and as the ledger's digest.
     pub md5: [u8; 16],
@@ -20,88 +17,78 @@ pub struct Content {
 
 impl Content {
     pub fn new(bytes: impl Into<Bytes>) -> Self {
-        let source = bytes.into();
-        Self { size: source.len(), md5: fast_md5::digest(&source), source, escaped: false }
+        Self::digest_all(&[&Text::plain(bytes.into())]).remove(0)
     }
 
-    /// The text of a JSON string, given without its quotes: as content, and spelled out for
-    /// inspection. `None` if an escape stands for no character.
-    pub fn unescaped(source: Bytes) -> Option<(Self, Vec<u8>)> {
-        let mut text = Vec::with_capacity(source.len());
-        for chunk in unescape(&source) {
-            let chunk = chunk.ok()?;
-            text.extend_from_slice(chunk.literal());
-            if let Some(escape) = chunk.unescaped() {
-                text.extend_from_slice(escape.encode_utf8(&mut [0; 4]).as_bytes());
-            }
-        }
-        Some((Self { size: text.len(), md5: fast_md5::digest(&text), source, escaped: true }, text))
+    /// One MD5 cannot use vector instructions, but many can: sixteen cost about as much as two.
+    pub fn digest_all(texts: &[&Text]) -> Vec<Self> {
+        let inputs: Vec<_> = texts.iter().map(|text| &text.bytes[..]).collect();
+        let mut digests = vec![[0; 16]; texts.len()];
+        md5_many::md5_many(&inputs, &mut digests);
+        let contents = texts.iter().zip(digests);
+        contents.map(|(text, md5)| Self { pieces: text.pieces(), size: text.bytes.len(), md5 }).collect()
     }
 
     pub fn reader(&self) -> impl Read {
-        let (literal, escaped) = self.source.split_at(if self.escaped { 0 } else { self.source.len() });
-        Reader { literal, escape: [0; 4], escape_left: 0..0, rest: unescape(escaped) }
+        Reader { piece: &[], later: self.pieces.iter() }
     }
 
     pub fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(self.size);
-        self.reader().read_to_end(&mut bytes).expect("its escapes were read once before");
-        bytes
+        self.pieces.concat()
     }
 }
 
-/// json-escape's own reader scans a long literal anew at each read, which takes quadratic time.
 struct Reader<'a> {
-    literal: &'a [u8],
-    escape: [u8; 4],
-    escape_left: std::ops::Range<usize>,
-    rest: Unescape<'a>,
+    piece: &'a [u8],
+    later: std::slice::Iter<'a, Bytes>,
 }
 
 impl Read for Reader<'_> {
+    /// Fills `into` across pieces, since each read becomes a TLS record.
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let mut filled = 0;
-        loop {
-            filled += self.literal.read(&mut into[filled..])?;
-            for (slot, index) in into[filled..].iter_mut().zip(&mut self.escape_left) {
-                *slot = self.escape[index];
-                filled += 1;
-            }
-            let Some(chunk) = (filled < into.len()).then(|| self.rest.next()).flatten() else {
-                return Ok(filled);
-            };
-            let chunk = chunk.map_err(|_| io::ErrorKind::InvalidData)?;
-            self.literal = chunk.literal();
-            self.escape_left =
-                0..chunk.unescaped().map_or(0, |escape| escape.encode_utf8(&mut self.escape).len());
+        let mut filled = self.piece.read(into)?;
+        while filled < into.len()
+            && let Some(piece) = self.later.next()
+        {
+            self.piece = piece;
+            filled += self.piece.read(&mut into[filled..])?;
         }
+        Ok(filled)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use md5::{Digest, Md5};
+
     use super::*;
 
     #[test]
-    fn escapes_are_read_as_serde_reads_them_in_pieces_of_any_size() {
-        let mut random = fastrand::Rng::with_seed(5);
-        let pieces =
-            r#"a 张 0123456789abcdef \" \\ \/ \b \f \n \r \t \u0000 \u5F20 \ud83d \ude00 \ud83d\ude00 u"#;
-        let pieces: Vec<_> = pieces.split(' ').collect();
-        for _ in 0..50_000 {
-            let source: String = (0..random.usize(..9)).map(|_| *random.choice(&pieces).unwrap()).collect();
-            let expected =
-                serde_json::from_str::<String>(&format!("\"{source}\"")).ok().map(String::into_bytes);
-            let found = Content::unescaped(source.clone().into());
-            assert_eq!(found.as_ref().map(|(_, text)| text), expected.as_ref(), "{source}");
+    fn digests_are_those_of_another_md5_in_groups_of_any_shape() {
+        let mut random = fastrand::Rng::with_seed(6);
+        let noise = Bytes::from_iter((0..20_000).map(|_| random.u8(..)));
+        for _ in 0..400 {
+            let (shortest, spread) = (random.usize(..3000), *random.choice(&[0, 70, 9000]).unwrap());
+            let texts: Vec<_> = (0..random.usize(..=20))
+                .map(|_| noise.slice(random.usize(..8000)..).slice(..shortest + random.usize(..=spread)))
+                .map(Text::plain)
+                .collect();
+            let found = Content::digest_all(&Vec::from_iter(&texts));
+            let expected = texts.iter().map(|text| <[u8; 16]>::from(Md5::digest(&text.bytes)));
+            assert!(found.iter().map(|content| content.md5).eq(expected));
+        }
+    }
 
-            let Some((content, text)) = found else { continue };
-            let (mut reader, mut read, mut piece) =
-                (content.reader(), Vec::new(), vec![0; random.usize(1..20)]);
-            while let count @ 1.. = reader.read(&mut piece).unwrap() {
-                read.extend_from_slice(&piece[..count]);
+    #[test]
+    fn pieces_are_read_whole_in_reads_of_any_size() {
+        let pieces = ["", "abc", "", "d", "efghij", ""].map(Bytes::from).to_vec();
+        let content = Content { pieces, size: 10, md5: [0; 16] };
+        for size in 1..12 {
+            let (mut reader, mut buffer, mut reads) = (content.reader(), vec![0; size], Vec::new());
+            while let count @ 1.. = reader.read(&mut buffer).unwrap() {
+                reads.push(buffer[..count].to_vec());
             }
-            assert_eq!((read.len(), read), (content.size, text), "{source}");
+            assert_eq!(reads, Vec::from_iter(b"abcdefghij".chunks(size)));
         }
     }
 }

@@ -1,34 +1,51 @@
 //! Bytes in, valid material or the reason against it out.
 
 use bytes::Bytes;
-use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::body::{self, Fields, MAX_ERROR_BYTES};
 use super::content::Content;
 use super::outcome::{Failure, Reason};
+use super::text::Text;
 use super::{Message, key};
 
 /// What `lastError` can add to a body, were each of its bytes escaped.
 const ERROR_ROOM: usize = 6 * MAX_ERROR_BYTES + 16;
 
 /// What the stores are to hold for one verification. It has no `Debug`, by intent.
+/// Until it is digested, its content is a [`Text`].
 #[derive(Clone)]
-pub struct Material {
+pub struct Material<C = Content> {
     pub username: String,
     pub certify_id: String,
     pub key: String,
-    pub content: Content,
+    pub content: C,
 }
 
 impl Material {
-    pub fn from_message(message: &Message, max_bytes: usize) -> Result<Self, Failure> {
-        if message.envelope.history.unreadable {
-            return Err(Reason::BadProperties.because("the retry-count header does not hold a count"));
-        }
-        Self::parse(&message.body, max_bytes)
+    /// One result for each message, in order. Each costs far less in a group than alone.
+    pub fn from_messages<'a>(
+        messages: impl IntoIterator<Item = &'a Message>,
+        max_bytes: usize,
+    ) -> Vec<Result<Self, Failure>> {
+        let parse = |message: &Message| match message.envelope.history.unreadable {
+            true => Err(Reason::BadProperties.because("the retry-count header does not hold a count")),
+            false => Material::parse(&message.body, max_bytes),
+        };
+        let parsed: Vec<_> = messages.into_iter().map(parse).collect();
+        let texts: Vec<_> = parsed.iter().flatten().map(|material| &material.content).collect();
+        let mut contents = Content::digest_all(&texts).into_iter();
+        let mut digested = |Material { username, certify_id, key, .. }| Self {
+            username,
+            certify_id,
+            key,
+            content: contents.next().expect("one for each text"),
+        };
+        parsed.into_iter().map(|result| result.map(&mut digested)).collect()
     }
+}
 
+impl Material<Text> {
     pub fn parse(body: &Bytes, max_bytes: usize) -> Result<Self, Failure> {
         let too_large = || {
             let size = body.len();
@@ -61,10 +78,9 @@ impl Material {
                 Reason::TooLarge.because(format!("the object key has {size} bytes; the limit is {limit}"))
             );
         }
-        let material = fields.material_info.and_then(|value| content_of(value, body));
-        let (content, text) = required("materialInfo", fields.material_info, material, |(_, text)| text)?;
-        // Skipping a value takes no recursion, so nesting needs no limit of its own.
-        serde_json::from_slice::<IgnoredAny>(&text).map_err(|error| {
+        let material = fields.material_info.and_then(|value| text_of(value, body));
+        let content = required("materialInfo", fields.material_info, material, |text| &text.bytes)?;
+        content.check_json().map_err(|error| {
             Reason::BadMaterial.because(format!("materialInfo is not JSON: {}", body::describe(&error)))
         })?;
         Ok(Self { username, certify_id, key, content })
@@ -72,10 +88,10 @@ impl Material {
 }
 
 /// The text in a string, or an object as it was written.
-fn content_of(value: &RawValue, body: &Bytes) -> Option<(Content, Vec<u8>)> {
+fn text_of(value: &RawValue, body: &Bytes) -> Option<Text> {
     match value.get().as_bytes() {
-        [b'"', inside @ .., b'"'] => Content::unescaped(body.slice_ref(inside)),
-        object @ [b'{', ..] => Some((Content::new(body.slice_ref(object)), object.to_vec())),
+        [b'"', inside @ .., b'"'] => Text::unescaped(&body.slice_ref(inside)),
+        object @ [b'{', ..] => Some(Text::plain(body.slice_ref(object))),
         _ => None,
     }
 }
@@ -109,6 +125,16 @@ mod tests {
             .into()
     }
 
+    fn all_of(bodies: impl IntoIterator<Item = Bytes>) -> Vec<Result<Material, Failure>> {
+        let messages =
+            Vec::from_iter(bodies.into_iter().map(|body| Message { body, envelope: <_>::default() }));
+        Material::from_messages(&messages, LIMIT)
+    }
+
+    fn stored(body: Bytes) -> Material {
+        all_of([body]).remove(0).unwrap()
+    }
+
     fn refusal(body: &[u8], limit: usize) -> Failure {
         Material::parse(&body.to_vec().into(), limit).err().expect("a refusal")
     }
@@ -120,17 +146,24 @@ mod tests {
         for _ in 0..2000 {
             let text: String = (0..random.usize(..80)).map(|_| random.choice(&alphabet).unwrap()).collect();
             let material = format!(" {}\n", json!({ "face": text }));
-            assert_eq!(
-                Material::parse(&message(&material), LIMIT).unwrap().content.to_vec(),
-                material.as_bytes()
-            );
+            assert_eq!(stored(message(&material)).content.to_vec(), material.as_bytes());
         }
+    }
+
+    #[test]
+    fn a_bad_message_in_a_group_shifts_no_content_onto_its_neighbours() {
+        let found = all_of(["[1]", "bad", "[2]", "", "[3]"].map(message));
+        let found = Vec::from_iter(found.iter().map(|each| Some(each.as_ref().ok()?.content.to_vec())));
+        assert_eq!(
+            found,
+            [Some("[1]"), None, Some("[2]"), None, Some("[3]")].map(|text| text.map(Vec::from))
+        );
     }
 
     #[test]
     fn an_object_is_taken_as_it_was_written() {
         let body = "\u{feff}{\"x\":[],\"materialInfo\": { \"a\":1.50 },\"username\":\"li\",\"certifyId\":7}";
-        let material = Material::parse(&body.into(), LIMIT).unwrap();
+        let material = stored(body.into());
         assert_eq!(material.content.to_vec(), br#"{ "a":1.50 }"#);
         assert_eq!(material.key, "identity-material/li/7.json");
     }
@@ -138,7 +171,7 @@ mod tests {
     #[test]
     fn nesting_has_no_limit() {
         let deep = "[".repeat(500_000) + &"]".repeat(500_000);
-        assert_eq!(Material::parse(&message(&deep), LIMIT).unwrap().content.size, 1_000_000);
+        assert_eq!(stored(message(&deep)).content.size, 1_000_000);
     }
 
     #[test]

@@ -3,8 +3,10 @@
 pub mod body;
 pub mod content;
 pub mod key;
+pub mod label;
 pub mod material;
 pub mod outcome;
+mod text;
 
 use std::collections::BTreeMap;
 

@@ -31,7 +31,8 @@ pub struct Failure {
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, strum::IntoStaticStr, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub enum Reason {
     NotJson,
     BadField,
@@ -44,33 +45,20 @@ pub enum Reason {
     RowRefused,
     StoresFailed,
     Unverifiable,
+    /// The broker made it a dead letter.
+    DeliveryLimit,
+    /// Another consumer made it a dead letter.
+    Unknown,
 }
 
 impl Reason {
-    /// Each reason's word, in their order, and then those of dead letters that others make.
-    pub const CODES: [&str; 13] = [
-        "not_json",
-        "bad_field",
-        "bad_material",
-        "bad_properties",
-        "too_large",
-        "conflict",
-        "row_missing",
-        "row_locked",
-        "row_refused",
-        "stores_failed",
-        "unverifiable",
-        "delivery_limit",
-        "unknown",
-    ];
-
     pub fn because(self, detail: impl Into<String>) -> Failure {
         Failure { reason: self, detail: detail.into() }
     }
 
     /// The word that headers, tables and `dlq list --reason` use.
     pub fn code(self) -> &'static str {
-        Self::CODES[self as usize]
+        self.into()
     }
 
     /// The message itself is at fault, so its bytes are evidence and stay untouched.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 
 use super::Pipeline;
-use crate::db::ledger::{Claim, Claimed};
+use crate::db::ledger::Claimed;
 use crate::db::verification::Verification;
 use crate::message::content::Content;
 use crate::message::material::Material;
@@ -23,20 +23,14 @@ impl Pipeline {
         holders: Vec<String>,
         targets: &[&Store],
     ) -> anyhow::Result<()> {
-        if !self.db.is_ready() {
-            self.db.probe()?;
-        }
+        self.db.get_ready()?;
         let material = Arc::new(Material {
             username: verification.username.clone().unwrap_or_default(),
             certify_id: verification.certify_id.clone(),
             key: verification.key().context("it has no object")?,
             content,
         });
-        let mut grant = match self.claims.call(Claim {
-            material: material.clone(),
-            compared: true,
-            lease: self.lease,
-        })? {
+        let mut grant = match self.ask_for_claim(&material, true).take()? {
             Claimed::Granted(grant) => grant,
             Claimed::Erased => return Ok(()),
             _ => return Err(anyhow!("it was changed meanwhile")),

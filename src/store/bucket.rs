@@ -1,35 +1,30 @@
 //! The requests that one bucket takes: put, get and delete.
 
-use std::borrow::Cow;
-use std::io::Read;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use parking_lot::Mutex;
-use ureq::http::header::CONTENT_LENGTH;
-use ureq::http::{HeaderName, HeaderValue, Method, Request, Response};
-use ureq::{Agent, AsSendBody, SendBody};
+use ureq::SendBody;
+use ureq::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use ureq::http::{HeaderMap, HeaderName, HeaderValue, Method, Request};
 
+use super::client::{Answer, Client};
 use super::error::{Class, Error};
-use super::sign::{Headers, Signer};
-use super::transport;
+use super::sign::Signer;
 use crate::config::store::{Kind, StoreConfig};
 use crate::message::content::Content;
 use crate::message::key;
 use crate::support::net::Trust;
 
-/// No message, and so no object of ours, is larger.
-const MAX_OBJECT_BYTES: u64 = 257 << 20;
-
-pub type Answer = Response<Vec<u8>>;
+const CONTENT_MD5: HeaderName = HeaderName::from_static("content-md5");
 
 pub struct Bucket {
     pub config: StoreConfig,
     signer: Signer,
     trust: Trust,
     /// Each holds one connection. The one used last is used next, while it is still in the cache.
-    idle: Mutex<Vec<Agent>>,
+    idle: Mutex<Vec<Client>>,
 }
 
 impl Bucket {
@@ -70,19 +65,9 @@ impl Bucket {
         unless_absent(self.signed(&Method::DELETE, key, None, deadline)).map(drop)
     }
 
-    /// Whether the store answers and knows our credentials, found without writing to it.
-    pub fn ping(&self) -> Result<(), Error> {
-        match self.get(&format!("{}_probe/none.json", key::PREFIX), Instant::now() + Duration::from_secs(5)) {
-            // Write-only credentials get this, and are enough.
-            Err(error) if error.code == "AccessDenied" => Ok(()),
-            result => result.map(drop),
-        }
-    }
-
     /// What anyone gets who asks for `url`, redirects followed as a browser would.
     pub fn get_anonymously(&self, url: &str, deadline: Instant) -> Result<Answer, Error> {
-        let agent = transport::agent(&self.trust, 5);
-        send(&agent, Request::get(url).body(()), deadline)
+        Client::new(&self.trust, 5).send(Request::get(url).body(())?, deadline)
     }
 
     /// Tries twice, since a kept connection may have closed and a key file may have been rotated.
@@ -94,10 +79,10 @@ impl Bucket {
         deadline: Instant,
     ) -> Result<Answer, Error> {
         // A redirected PUT becomes a GET, and would report success.
-        let new_agent = || transport::agent(&self.trust, 0);
+        let new_client = || Client::new(&self.trust, 0);
         let kept = self.idle.lock().pop();
-        let mut agent = kept.unwrap_or_else(new_agent);
-        let mut result = self.attempt(&agent, method, key, content, deadline);
+        let mut client = kept.unwrap_or_else(new_client);
+        let mut result = self.attempt(&mut client, method, key, content, deadline);
         if let Err(error) = &result
             && error.class != Class::Object
             && error.code != NO_SUCH_KEY
@@ -106,71 +91,51 @@ impl Bucket {
             if error.class == Class::Operator {
                 self.signer.forget_keys();
             }
-            agent = new_agent();
-            result = self.attempt(&agent, method, key, content, deadline);
+            client = new_client();
+            result = self.attempt(&mut client, method, key, content, deadline);
         }
         if result.as_ref().err().is_none_or(|error| error.code == NO_SUCH_KEY) {
-            self.idle.lock().push(agent);
+            self.idle.lock().push(client);
         }
         result
     }
 
     fn attempt(
         &self,
-        agent: &Agent,
+        client: &mut Client,
         method: &Method,
         key: &str,
         content: Option<&Content>,
         deadline: Instant,
     ) -> Result<Answer, Error> {
-        let mut headers = Headers::with_capacity(8);
-        if let Some(content) = content {
-            headers.push(("content-md5", STANDARD.encode(content.md5).into()));
-            headers.push(("content-type", "application/json".into()));
-            headers.extend(self.config.encrypt.then(|| (self.encryption_header(), "AES256".into())));
-        }
         let endpoint = self.config.endpoint.as_str();
-        let url = [endpoint, &key::encode(key)].concat();
-        let path = &url[endpoint.len() - self.config.endpoint.path().len()..];
-        self.signer.sign(&self.config, method.as_str(), path, &mut headers)?;
-        let mut request = Request::builder().method(method).uri(url);
-        for (name, value) in headers {
-            let name = HeaderName::from_static(name);
-            request = match value {
-                Cow::Borrowed(fixed) => request.header(name, HeaderValue::from_static(fixed)),
-                Cow::Owned(value) => request.header(name, value),
-            };
-        }
+        let mut request =
+            Request::builder().method(method).uri([endpoint, &key::encode(key)].concat()).body(())?;
+        *request.headers_mut() = self.headers_for(content)?;
+        self.signer.sign(&self.config, &mut request)?;
         let answer = match content {
             Some(content) => {
                 // With a length, ureq does not chunk the body, which OSS would refuse.
-                let request = request.header(CONTENT_LENGTH, content.size);
-                send(agent, request.body(SendBody::from_reader(&mut content.reader())), deadline)?
+                request.headers_mut().insert(CONTENT_LENGTH, content.size.into());
+                let mut reader = content.reader();
+                client.send(request.map(|()| SendBody::from_reader(&mut reader)), deadline)?
             }
-            None => send(agent, request.body(()), deadline)?,
+            None => client.send(request, deadline)?,
         };
         if answer.status().is_success() { Ok(answer) } else { Err(Error::from_response(&answer)) }
     }
-}
 
-fn send(
-    agent: &Agent,
-    request: ureq::http::Result<Request<impl AsSendBody>>,
-    deadline: Instant,
-) -> Result<Answer, Error> {
-    let request = request
-        .map_err(|_| Error::new(Class::Operator, "the credentials hold characters that no header can"))?;
-    let time_left = deadline.saturating_duration_since(Instant::now());
-    let (head, body) =
-        agent.run(agent.configure_request(request).timeout_global(Some(time_left)).build())?.into_parts();
-    // Reading to the end is what frees the connection for the next request.
-    let mut bytes = Vec::with_capacity(body.content_length().unwrap_or(0).min(MAX_OBJECT_BYTES) as usize);
-    body.into_with_config()
-        .limit(MAX_OBJECT_BYTES)
-        .reader()
-        .read_to_end(&mut bytes)
-        .map_err(ureq::Error::from)?;
-    Ok(Response::from_parts(head, bytes))
+    fn headers_for(&self, content: Option<&Content>) -> ureq::http::Result<HeaderMap> {
+        let mut headers = HeaderMap::with_capacity(9);
+        if let Some(content) = content {
+            headers.insert(CONTENT_MD5, STANDARD.encode(content.md5).try_into()?);
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            if self.config.encrypt {
+                headers.insert(self.encryption_header(), HeaderValue::from_static("AES256"));
+            }
+        }
+        Ok(headers)
+    }
 }
 
 const NO_SUCH_KEY: &str = "NoSuchKey";

@@ -65,6 +65,12 @@ impl From<ureq::Error> for Error {
     }
 }
 
+impl From<ureq::http::Error> for Error {
+    fn from(error: ureq::http::Error) -> Self {
+        Self::new(Class::Operator, format!("cannot build the request: {error}"))
+    }
+}
+
 /// Lets through only what looks like a code or an id.
 fn token(text: Option<&str>) -> &str {
     let plausible = |text: &&str| {

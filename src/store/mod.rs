@@ -1,6 +1,7 @@
 //! The object stores: their requests, their health, and uploading to all of them at once.
 
 mod bucket;
+mod client;
 mod error;
 mod health;
 pub mod probe;
@@ -12,7 +13,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use self::bucket::{Answer, Bucket};
+pub use self::bucket::Bucket;
+pub use self::client::Answer;
 pub use self::error::{Class, Error};
 use self::health::Health;
 use crate::config::Config;

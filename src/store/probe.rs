@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::bucket::{Answer, Bucket};
+use super::bucket::Bucket;
+use super::client::Answer;
 use super::error::Error;
 use crate::message::content::Content;
 use crate::message::key;
@@ -12,6 +13,19 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Shorter, since on a VM with no way out this wait is spent at every probe.
 const PUBLIC_URL_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Whether the store answers and knows our credentials, found without writing to it.
+pub fn ping(bucket: &Bucket) -> Result<(), Error> {
+    match bucket.get(&key_of("none"), Instant::now() + TIMEOUT) {
+        // Write-only credentials get this, and are enough.
+        Err(error) if error.code == "AccessDenied" => Ok(()),
+        result => result.map(drop),
+    }
+}
+
+fn key_of(name: &str) -> String {
+    format!("{}_probe/{name}.json", key::PREFIX)
+}
 
 pub struct Probe<'a> {
     bucket: &'a Bucket,
@@ -28,10 +42,9 @@ pub enum Privacy {
 impl<'a> Probe<'a> {
     /// Each probe has a key of its own, so that one process's delete cannot pass for another's privacy.
     pub fn new(bucket: &'a Bucket) -> Self {
-        let id = random_id();
         Self {
             bucket,
-            key: format!("{}_probe/{id}.json", key::PREFIX),
+            key: key_of(&random_id()),
             content: Content::new(format!(r#"{{"probe":"{}"}}"#, random_id())),
         }
     }

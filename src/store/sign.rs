@@ -1,6 +1,5 @@
 //! Signature Version 4, in headers, from rust-s3's signing functions.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use aws_lc_rs::hmac;
@@ -9,6 +8,8 @@ use s3::{Region, signing};
 use time::format_description::BorrowedFormatItem;
 use time::macros::format_description;
 use time::{Date, OffsetDateTime};
+use ureq::http::header::{AUTHORIZATION, HOST};
+use ureq::http::{HeaderName, HeaderValue, Request};
 
 use super::error::{Class, Error};
 use crate::config::store::StoreConfig;
@@ -18,7 +19,9 @@ const PAYLOAD: &str = "UNSIGNED-PAYLOAD";
 
 const STAMP: &[BorrowedFormatItem] = format_description!("[year][month][day]T[hour][minute][second]Z");
 
-pub type Headers = Vec<(&'static str, Cow<'static, str>)>;
+const CONTENT_SHA256: HeaderName = HeaderName::from_static("x-amz-content-sha256");
+const DATE: HeaderName = HeaderName::from_static("x-amz-date");
+const SECURITY_TOKEN: HeaderName = HeaderName::from_static("x-amz-security-token");
 
 pub struct Signer {
     region: Region,
@@ -29,7 +32,7 @@ pub struct Signer {
 struct Keys {
     day: Date,
     access_key: String,
-    session_token: Option<String>,
+    session_token: Option<HeaderValue>,
     signing_key: hmac::Key,
 }
 
@@ -46,35 +49,22 @@ impl Signer {
         *self.keys.write() = None;
     }
 
-    /// Adds the signature over `headers` to them. `path` is already encoded.
-    pub fn sign(
-        &self,
-        config: &StoreConfig,
-        method: &str,
-        path: &str,
-        headers: &mut Headers,
-    ) -> Result<(), Error> {
+    /// Signs the request's method, path and headers.
+    pub fn sign(&self, config: &StoreConfig, request: &mut Request<()>) -> Result<(), Error> {
         let now = OffsetDateTime::now_utc();
         let keys = self.keys(config, now)?;
-        headers.push(("host", config.endpoint.authority().to_owned().into()));
-        headers.push(("x-amz-content-sha256", PAYLOAD.into()));
-        headers.push(("x-amz-date", now.format(STAMP).map_err(unsignable)?.into()));
-        headers.extend(keys.session_token.clone().map(|token| ("x-amz-security-token", token.into())));
-        headers.sort_unstable_by_key(|(name, _)| *name);
+        let headers = request.headers_mut();
+        headers.insert(HOST, value(config.endpoint.authority())?);
+        headers.insert(CONTENT_SHA256, HeaderValue::from_static(PAYLOAD));
+        headers.insert(DATE, value(&now.format(STAMP).map_err(unsignable)?)?);
+        headers.extend(keys.session_token.clone().map(|token| (SECURITY_TOKEN, token)));
 
-        let (mut request, mut names) = (String::with_capacity(512), String::with_capacity(128));
-        request.extend([method, "\n", path, "\n\n"]);
-        for (name, value) in headers.iter() {
-            request.extend([name, ":", value, "\n"]);
-            names.extend([if names.is_empty() { "" } else { ";" }, name]);
-        }
-        request.extend(["\n", &names, "\n", PAYLOAD]);
-
-        let text = signing::string_to_sign(&now, &self.region, &request).map_err(unsignable)?;
+        let (canonical, names) = canonical(request);
+        let text = signing::string_to_sign(&now, &self.region, &canonical).map_err(unsignable)?;
         let signature = hex::encode(hmac::sign(&keys.signing_key, text.as_bytes()));
         let authorization =
             signing::authorization_header(&keys.access_key, &now, &self.region, &names, &signature);
-        headers.push(("authorization", authorization.map_err(unsignable)?.into()));
+        request.headers_mut().insert(AUTHORIZATION, value(&authorization.map_err(unsignable)?)?);
         Ok(())
     }
 
@@ -84,20 +74,35 @@ impl Signer {
         }
         let secret_key = config.secret_key.read().map_err(unsignable)?;
         let derived = signing::signing_key(&now, &secret_key, &self.region, "s3").map_err(unsignable)?;
+        let token =
+            config.session_token.as_ref().map(|token| token.read()).transpose().map_err(unsignable)?;
         let keys = Arc::new(Keys {
             day: now.date(),
             access_key: config.access_key.read().map_err(unsignable)?,
-            session_token: config
-                .session_token
-                .as_ref()
-                .map(|token| token.read())
-                .transpose()
-                .map_err(unsignable)?,
+            session_token: token.as_deref().map(value).transpose()?,
             signing_key: hmac::Key::new(hmac::HMAC_SHA256, &derived),
         });
         *self.keys.write() = Some(keys.clone());
         Ok(keys)
     }
+}
+
+/// The request as it is signed, and the names of its headers. rust-s3 would parse its URL twice over.
+fn canonical(request: &Request<()>) -> (String, String) {
+    let mut headers: Vec<_> = request.headers().iter().collect();
+    headers.sort_unstable_by_key(|(name, _)| name.as_str());
+    let (mut text, mut names) = (String::with_capacity(512), String::with_capacity(128));
+    text.extend([request.method().as_str(), "\n", request.uri().path(), "\n\n"]);
+    for (name, value) in headers {
+        text.extend([name.as_str(), ":", &String::from_utf8_lossy(value.as_bytes()), "\n"]);
+        names.extend([if names.is_empty() { "" } else { ";" }, name.as_str()]);
+    }
+    text.extend(["\n", &names, "\n", PAYLOAD]);
+    (text, names)
+}
+
+fn value(text: &str) -> Result<HeaderValue, Error> {
+    text.try_into().map_err(|_| unsignable("the credentials hold characters that no header can"))
 }
 
 fn unsignable(cause: impl std::fmt::Display) -> Error {

@@ -6,16 +6,18 @@
 use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
+use parking_lot::Mutex;
 use rustls::ClientConnection;
+use ureq::Error;
 use ureq::config::Config;
 use ureq::http::Uri;
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{
     Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport,
 };
-use ureq::{Agent, Error};
 
 use crate::support::net::{self, Trust};
 
@@ -25,21 +27,11 @@ const RECORD_BYTES: usize = 16 * 1024;
 const INPUT_BYTES: usize = 10 * 1024;
 const SEND_AT_BYTES: usize = 128 * 1024;
 
-/// An agent for one request at a time, which ignores `HTTPS_PROXY` and its kin.
-pub fn agent(trust: &Trust, max_redirects: u32) -> Agent {
-    let config = Agent::config_builder()
-        .proxy(None)
-        .max_redirects(max_redirects)
-        .http_status_as_error(false)
-        .accept("")
-        .max_idle_age(Duration::from_secs(30))
-        .user_agent(concat!("identity-uploader/", env!("CARGO_PKG_VERSION")))
-        .build();
-    Agent::with_parts(config, Dialer(trust.clone()), ResolveOnConnect)
-}
+/// When the current request must end. ureq's own timeouts would cost a copy of its settings for each.
+pub type Deadline = Arc<Mutex<Instant>>;
 
 #[derive(Debug)]
-struct ResolveOnConnect;
+pub struct ResolveOnConnect;
 
 impl Resolver for ResolveOnConnect {
     fn resolve(&self, _: &Uri, _: &Config, _: NextTimeout) -> Result<ResolvedSocketAddrs, Error> {
@@ -48,7 +40,10 @@ impl Resolver for ResolveOnConnect {
 }
 
 #[derive(Debug)]
-struct Dialer(Trust);
+pub struct Dialer {
+    pub trust: Trust,
+    pub deadline: Deadline,
+}
 
 impl Connector for Dialer {
     type Out = Connection;
@@ -56,23 +51,25 @@ impl Connector for Dialer {
     fn connect(&self, details: &ConnectionDetails, _: Option<()>) -> Result<Option<Connection>, Error> {
         let host = details.uri.host().ok_or(Error::HostNotFound)?;
         let port = details.uri.port_u16().unwrap_or(if details.needs_tls() { 443 } else { 80 });
-        let deadline = deadline(details.timeout);
+        let deadline = *self.deadline.lock();
         let mut socket = net::connect(host, port, deadline)?;
         let mut tls =
-            details.needs_tls().then(|| self.0.handshake(host, &mut socket, deadline)).transpose()?;
+            details.needs_tls().then(|| self.trust.handshake(host, &mut socket, deadline)).transpose()?;
         if let Some(tls) = &mut tls {
             tls.set_buffer_limit(None);
         }
-        Ok(Some(Connection { socket, tls, unsent: 0, buffers: LazyBuffers::new(INPUT_BYTES, RECORD_BYTES) }))
+        Ok(Some(Connection {
+            deadline: self.deadline.clone(),
+            socket,
+            tls,
+            unsent: 0,
+            buffers: LazyBuffers::new(INPUT_BYTES, RECORD_BYTES),
+        }))
     }
 }
 
-/// Every request sets a timeout, so ureq's "never" does not occur.
-fn deadline(timeout: NextTimeout) -> Instant {
-    Instant::now() + (*timeout.after).min(Duration::from_hours(1))
-}
-
-struct Connection {
+pub struct Connection {
+    deadline: Deadline,
     socket: TcpStream,
     tls: Option<ClientConnection>,
     /// Bytes that `tls` has encrypted and the socket has not been given.
@@ -81,7 +78,8 @@ struct Connection {
 }
 
 impl Connection {
-    fn flush(&mut self, deadline: Instant) -> io::Result<()> {
+    fn flush(&mut self) -> io::Result<()> {
+        let deadline = *self.deadline.lock();
         while let Some(tls) = self.tls.as_mut().filter(|tls| tls.wants_write()) {
             net::until(deadline, "sending the request", || tls.write_tls(&mut self.socket))?;
         }
@@ -95,26 +93,26 @@ impl Transport for Connection {
         &mut self.buffers
     }
 
-    fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), Error> {
+    fn transmit_output(&mut self, amount: usize, _: NextTimeout) -> Result<(), Error> {
         let mut output = &self.buffers.output()[..amount];
         if let Some(tls) = &mut self.tls {
             tls.writer().write_all(output)?;
             self.unsent += amount;
             if self.unsent >= SEND_AT_BYTES {
-                self.flush(deadline(timeout))?;
+                self.flush()?;
             }
             return Ok(());
         }
-        let deadline = deadline(timeout);
+        let deadline = *self.deadline.lock();
         while !output.is_empty() {
             output = &output[net::until(deadline, "sending the request", || self.socket.write(output))?..];
         }
         Ok(())
     }
 
-    fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, Error> {
-        let deadline = deadline(timeout);
-        self.flush(deadline)?;
+    fn await_input(&mut self, _: NextTimeout) -> Result<bool, Error> {
+        let deadline = *self.deadline.lock();
+        self.flush()?;
         let input = self.buffers.input_append_buf();
         let amount = net::until(deadline, "waiting for the answer", || match &mut self.tls {
             Some(tls) => net::read_tls(tls, &mut self.socket, input),

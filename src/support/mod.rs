@@ -1,8 +1,10 @@
 //! Small tools that know nothing of identity material.
 
+pub mod batch;
 pub mod heap;
 pub mod lanes;
 pub mod net;
+pub mod scheduling;
 pub mod stop;
 pub mod text;
 pub mod threads;

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 
 use super::Report;
-use super::pool::Job;
+use super::feed::{Feed, Job};
+use super::queue::Queue;
 use super::republisher::Copy;
 use crate::broker::subscription::{Next, Subscription};
 use crate::broker::{Broker, Error};
@@ -23,12 +24,9 @@ const TICK: Duration = Duration::from_millis(250);
 /// How long a pause waits for what is in flight.
 const PAUSE_GRACE: Duration = Duration::from_secs(2);
 
-/// Both ends of a channel, so that work from a connection that has ended can be taken back.
-pub type Queue<T> = (Sender<T>, Receiver<T>);
-
 pub struct Intake {
-    pub jobs: Queue<Job>,
-    pub copies: Queue<Copy>,
+    pub feed: Arc<Feed>,
+    pub copies: Arc<Queue<Copy>>,
     pub config: Config,
     pub broker: Broker,
     pub pipeline: Arc<Pipeline>,
@@ -41,7 +39,7 @@ pub struct Intake {
 struct Session<'a, 'b> {
     intake: &'a Intake,
     subscription: &'a mut Subscription<'b>,
-    reports: Queue<Report>,
+    reports: (Sender<Report>, Receiver<Report>),
     /// Deliveries that another thread has yet to report on.
     handed_out: usize,
     met_outage: bool,
@@ -92,9 +90,7 @@ impl Intake {
 
     fn reason_to_pause(&self) -> Option<String> {
         let Pipeline { db, stores, .. } = &*self.pipeline;
-        if !db.is_ready()
-            && let Err(error) = db.probe()
-        {
+        if let Err(error) = db.get_ready() {
             return Some(error.to_string());
         }
         stores.wait_for_first_probes();
@@ -124,8 +120,8 @@ impl Intake {
 
     /// Keeps memory within one connection's prefetch, and stale copies from being published.
     fn take_back_unstarted(&self) {
-        self.jobs.1.try_iter().for_each(drop);
-        self.copies.1.try_iter().for_each(drop);
+        self.feed.take_back();
+        self.copies.drain().for_each(drop);
     }
 }
 
@@ -134,8 +130,7 @@ impl Session<'_, '_> {
         match self.subscription.next(&self.reports.1, TICK)? {
             Next::Delivery(received) => {
                 self.handed_out += 1;
-                let job = Job { received, reports: self.reports.0.clone() };
-                self.intake.jobs.0.send(job).expect("intake holds a receiver");
+                self.intake.feed.submit(Job { received, reports: self.reports.0.clone() });
             }
             Next::Event(report) => self.settle(report)?,
             Next::Nothing => {}
@@ -155,8 +150,7 @@ impl Session<'_, '_> {
                     let (mut message, failure) = *failed;
                     let fate = failure.mark(&mut message, self.intake.config.max_retries);
                     self.handed_out += 1;
-                    let copy = Copy { tag, fate, message, reports: self.reports.0.clone() };
-                    self.intake.copies.0.send(copy).expect("intake holds a receiver");
+                    self.intake.copies.push(Copy { tag, fate, message, reports: self.reports.0.clone() });
                 }
                 Report::Requeue(tag) => {
                     METRICS.count("requeued");
@@ -173,7 +167,7 @@ impl Session<'_, '_> {
 
     /// Finishes what has been started. The rest returns to the queue, once, when the connection closes.
     fn wind_down(&mut self, deadline: Instant) -> Result<(), Error> {
-        self.handed_out -= self.intake.jobs.1.try_iter().count();
+        self.handed_out -= self.intake.feed.take_back();
         self.subscription.cancel()?;
         while self.handed_out > 0
             && let Ok(report) = self.reports.1.recv_deadline(deadline)

@@ -1,7 +1,9 @@
 //! `run`: the threads of the worker, and their life from start to shutdown.
 
+mod feed;
 mod intake;
 mod pool;
+mod queue;
 mod republisher;
 
 use std::sync::Arc;
@@ -11,6 +13,7 @@ use anyhow::bail;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use sd_notify::NotifyState;
 
+use self::feed::Feed;
 use self::intake::Intake;
 use crate::broker::subscription::Tag;
 use crate::broker::{self, Broker};
@@ -49,8 +52,10 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
         http::serve(address, vitals.clone())?;
     }
     let (broker, pipeline) = (Broker::new(config), Arc::new(Pipeline::start(config, Db::new(config))));
+    let feed = Feed::start(config, &pipeline);
+    pool::start(config.threads, &feed, &pipeline);
     let intake = Intake {
-        jobs: pool::start(config, &pipeline),
+        feed,
         copies: republisher::start(config, &broker, &pipeline.db),
         config: config.clone(),
         broker,

@@ -2,50 +2,33 @@
 
 use std::sync::Arc;
 
-use crossbeam_channel::{Receiver, Select, Sender};
-
 use super::Report;
-use super::intake::Queue;
+use super::feed::{Feed, Job};
 use crate::broker::subscription::Received;
-use crate::config::Config;
 use crate::db::held;
 use crate::message::History;
-use crate::message::material::Material;
-use crate::message::outcome::Outcome;
+use crate::message::outcome::{Failure, Outcome};
 use crate::observe::metrics::METRICS;
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Pipeline, Ticket};
 use crate::support::threads;
 
-pub struct Job {
-    pub received: Box<Received>,
-    pub reports: Sender<Report>,
-}
-
-pub fn start(config: &Config, pipeline: &Arc<Pipeline>) -> Queue<Job> {
-    let (sender, jobs) = crossbeam_channel::unbounded();
-    for _ in 0..config.threads {
-        let (jobs, pipeline, max_bytes) = (jobs.clone(), pipeline.clone(), config.max_message_bytes);
+pub fn start(size: usize, feed: &Arc<Feed>, pipeline: &Arc<Pipeline>) {
+    for _ in 0..size {
+        let (feed, pipeline) = (feed.clone(), pipeline.clone());
         threads::spawn("worker", move || {
-            while let Some(Job { received, reports }) = next(&jobs) {
+            loop {
+                let (Job { received, reports }, ticket) = feed.next();
                 // If its connection has ended, the broker delivers the message again.
-                let _ = reports.send(handle(&pipeline, *received, max_bytes));
+                let _ = reports.send(handle(&pipeline, *received, ticket));
             }
         });
     }
-    (sender, jobs)
 }
 
-/// A plain `recv` spins and yields before it parks. A select parks at once.
-fn next(jobs: &Receiver<Job>) -> Option<Job> {
-    let mut select = Select::new();
-    select.recv(jobs);
-    select.select().recv(jobs).ok()
-}
-
-fn handle(pipeline: &Pipeline, received: Received, max_bytes: usize) -> Report {
+fn handle(pipeline: &Pipeline, received: Received, ticket: Result<Ticket, Failure>) -> Report {
     let Received { tag, message, redelivered } = received;
-    let (certify_id, outcome) = match Material::from_message(&message, max_bytes) {
-        Ok(material) => (material.certify_id.clone(), pipeline.process(material)),
+    let (certify_id, outcome) = match ticket {
+        Ok(ticket) => (ticket.material.certify_id.clone(), pipeline.process(ticket)),
         Err(failure) => (String::new(), failure.into()),
     };
     if redelivered {

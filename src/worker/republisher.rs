@@ -5,23 +5,24 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, SendTimeoutError, Sender};
+use crossbeam_channel::{SendTimeoutError, Sender};
 
 use super::Report;
-use super::intake::Queue;
+use super::queue::Queue;
 use crate::broker::Broker;
 use crate::broker::publisher::{Alarm, Publisher, Unsent};
 use crate::broker::subscription::Tag;
 use crate::config::Config;
-use crate::db::held::{self, Label, State};
+use crate::db::held::{self, State};
 use crate::db::{self, BATCH_BYTES, Db};
 use crate::duties::dead_letters;
 use crate::message::Message;
+use crate::message::label::Label;
 use crate::message::outcome::Fate;
 use crate::observe::metrics::METRICS;
 use crate::observe::outage::Outage;
 use crate::support::stop::Backoff;
-use crate::support::threads;
+use crate::support::{batch, threads};
 
 pub struct Copy {
     pub tag: Tag,
@@ -30,8 +31,8 @@ pub struct Copy {
     pub reports: Sender<Report>,
 }
 
-pub fn start(config: &Config, broker: &Broker, db: &Arc<Db>) -> Queue<Copy> {
-    let (sender, copies) = crossbeam_channel::unbounded();
+pub fn start(config: &Config, broker: &Broker, db: &Arc<Db>) -> Arc<Queue<Copy>> {
+    let copies = Arc::new(Queue::new());
     let (to_publish, batches) = crossbeam_channel::bounded::<Vec<Copy>>(0);
     let mut publisher = Publisher::new(broker);
     let keeper = Keeper { db: db.clone(), alarm: publisher.alarm(), to_publish };
@@ -49,7 +50,7 @@ pub fn start(config: &Config, broker: &Broker, db: &Arc<Db>) -> Queue<Copy> {
             reporter.report(batch, results);
         }
     });
-    (sender, copies)
+    copies
 }
 
 struct Keeper {
@@ -59,10 +60,10 @@ struct Keeper {
 }
 
 impl Keeper {
-    fn run(&self, inbox: &Receiver<Copy>, batch_size: usize) {
+    fn run(&self, inbox: &Queue<Copy>, batch_size: usize) {
         let mut reporter = Reporter::new("duty=keep-retries");
-        while let Ok(first) = inbox.recv() {
-            let batch = gather(first, inbox, batch_size);
+        loop {
+            let batch = batch::fill(inbox.burst(), batch_size, BATCH_BYTES, |copy| copy.message.body.len());
             // Expiry from the retry queue can lose a message, so PostgreSQL gets a copy first.
             let kept =
                 with_fate(&batch, Fate::Retry, |retries| held::keep(&self.db, State::Retrying, retries));
@@ -93,19 +94,6 @@ impl Keeper {
             }
         }
     }
-}
-
-fn gather(first: Copy, inbox: &Receiver<Copy>, batch_size: usize) -> Vec<Copy> {
-    let mut bytes = first.message.body.len();
-    let mut batch = vec![first];
-    while batch.len() < batch_size
-        && bytes < BATCH_BYTES
-        && let Ok(copy) = inbox.try_recv()
-    {
-        bytes += copy.message.body.len();
-        batch.push(copy);
-    }
-    batch
 }
 
 fn with_fate(

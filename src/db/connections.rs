@@ -1,0 +1,154 @@
+//! A few connections, and a deadline on all that runs on them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::Error;
+use super::connect::{self, Connection};
+use super::sql::Tx;
+use crate::config::{Config, DatabaseConfig};
+use crate::support::lanes::Lanes;
+use crate::support::net::Trust;
+use crate::support::threads::Mailbox;
+
+const MAX_CONNECTIONS: usize = 8;
+
+pub trait Work<T>: FnOnce(&mut Tx) -> Result<T, Error> + Send + 'static {}
+
+impl<T, F: FnOnce(&mut Tx) -> Result<T, Error> + Send + 'static> Work<T> for F {}
+
+pub struct Connections {
+    server: Arc<Server>,
+    /// Nothing in the client bounds a frozen server, so each connection has a thread to be left on.
+    lanes: Lanes<Option<Connection>>,
+    /// Asking for a cancel can hang as well.
+    cancels: Lanes<()>,
+}
+
+struct Server {
+    settings: DatabaseConfig,
+    trust: Trust,
+    begin: String,
+    /// Connections from before a failure may be frozen, and are not worth a deadline each.
+    last_failure: Mutex<Instant>,
+}
+
+impl Connections {
+    pub fn new(config: &Config) -> Self {
+        // Local settings end with the transaction, so none leaks to a pooler's other clients.
+        let patience = config.database.timeout.as_millis() * 4 / 5;
+        let begin = format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = {patience}; \
+             SET LOCAL idle_in_transaction_session_timeout = {patience}; SET LOCAL lock_timeout = 500; \
+             SET LOCAL jit = off"
+        );
+        let server = Server {
+            settings: config.database.clone(),
+            trust: config.trust.clone(),
+            begin,
+            last_failure: Mutex::new(Instant::now()),
+        };
+        Self {
+            server: Arc::new(server),
+            lanes: Lanes::new("postgres", MAX_CONNECTIONS),
+            cancels: Lanes::new("cancel", 2),
+        }
+    }
+
+    /// Runs `work` in a transaction, and commits it unless it fails or runs out of time.
+    pub fn transaction<T: Send + 'static>(&self, work: impl Work<T>) -> Result<T, Error> {
+        self.run(move |server, kept, deadline| server.transact(kept, deadline, work))
+    }
+
+    /// Runs one statement that is harmless to repeat, in one round trip instead of three.
+    /// That leaves no room to give the server a time limit, so it is cancelled when overdue.
+    pub fn statement<T: Send + 'static>(&self, work: impl Work<T>) -> Result<T, Error> {
+        let running = Arc::new(Mutex::new(None));
+        let slot = running.clone();
+        let result = self.run(move |server, kept, _| {
+            let connection = server.connection(kept)?;
+            *slot.lock() = Some(connection.canceller.clone());
+            let result = work(&mut Tx(&mut connection.client));
+            *slot.lock() = None;
+            result
+        });
+        if let Some(canceller) = running.lock().take() {
+            // The missed deadline has retired that connection, so a late cancel hits nothing else.
+            let _ = self.cancels.start(Instant::now(), move |()| canceller.cancel());
+        }
+        result
+    }
+
+    /// Every connection hangs, and only a new process can close them.
+    pub fn are_wedged(&self) -> bool {
+        self.lanes.jammed_for().is_some_and(|time| time > self.timeout() * 3)
+    }
+
+    fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Server, &mut Option<Connection>, Instant) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (deadline, server) = (Instant::now() + self.timeout(), self.server.clone());
+        let answer = Mailbox::new();
+        let reply = answer.clone();
+        let started = self.lanes.start(deadline, move |kept| {
+            let result = work(&server, kept, deadline);
+            let broken = matches!(result, Err(Error::Unavailable(_)));
+            // Answered first, since closing a connection can hang.
+            reply.put(result);
+            if broken {
+                *kept = None;
+            }
+        });
+        let result =
+            started.ok().and_then(|()| answer.take_until(deadline)).unwrap_or_else(|| Err(no_answer()));
+        if matches!(result, Err(Error::Unavailable(_))) {
+            *self.server.last_failure.lock() = Instant::now();
+        }
+        result
+    }
+
+    fn timeout(&self) -> Duration {
+        self.server.settings.timeout
+    }
+}
+
+impl Server {
+    fn connection<'a>(&self, kept: &'a mut Option<Connection>) -> Result<&'a mut Connection, Error> {
+        let last_failure = *self.last_failure.lock();
+        let usable = match kept.take().filter(|kept| kept.opened > last_failure) {
+            Some(usable) => usable,
+            None => connect::connect(&self.settings, &self.trust)?,
+        };
+        Ok(kept.insert(usable))
+    }
+
+    fn transact<T>(
+        &self,
+        kept: &mut Option<Connection>,
+        deadline: Instant,
+        work: impl Work<T>,
+    ) -> Result<T, Error> {
+        // A kept connection may have been closed while it was idle.
+        if self.connection(kept)?.client.batch_execute(&self.begin).is_err() {
+            *kept = None;
+            self.connection(kept)?.client.batch_execute(&self.begin)?;
+        }
+        let client = &mut kept.as_mut().expect("it has just begun a transaction").client;
+        // Whoever asked has given up by the deadline, and counts on nothing being committed later.
+        let result = work(&mut Tx(client))
+            .and_then(|value| if Instant::now() < deadline { Ok(value) } else { Err(no_answer()) });
+        match &result {
+            Ok(_) => client.batch_execute("COMMIT")?,
+            Err(Error::Unavailable(_)) => {}
+            Err(_) => client.batch_execute("ROLLBACK")?,
+        }
+        result
+    }
+}
+
+fn no_answer() -> Error {
+    Error::Unavailable("no answer within postgres.timeout_ms".into())
+}

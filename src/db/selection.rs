@@ -1,0 +1,88 @@
+//! Choosing held messages, and reading them in batches.
+
+use std::time::SystemTime;
+
+use postgres::Row;
+
+use super::held::{COLUMNS, Held, State};
+use super::sql::{Param, one_batch};
+use super::{BATCH_ROWS, Db, Error};
+
+/// Which held messages are meant. An empty field matches all.
+#[derive(Clone, Default, PartialEq)]
+pub struct Filter {
+    pub ids: Vec<i64>,
+    pub reason: Option<String>,
+    pub username: Option<String>,
+    pub certify_id: Option<String>,
+    pub since: Option<SystemTime>,
+    pub until: Option<SystemTime>,
+}
+
+const MATCHES: &str = "state = $1 AND (cardinality($2) = 0 OR id = ANY ($2)) AND ($3 IS NULL OR reason = $3)
+    AND ($4 IS NULL OR username = $4) AND ($5 IS NULL OR certify_id = $5)
+    AND ($6 IS NULL OR held_at >= $6) AND ($7 IS NULL OR held_at < $7)";
+
+/// The messages that matched a filter when it was opened, read in batches, oldest first.
+#[derive(Clone)]
+pub struct Selection {
+    pub state: State,
+    filter: Filter,
+    after: i64,
+    last: i64,
+    pub count: u64,
+}
+
+impl Selection {
+    pub fn open(db: &Db, state: State, filter: Filter) -> Result<Self, Error> {
+        let mut selection = Self { state, filter, after: 0, last: i64::MAX, count: 0 };
+        let row = selection
+            .query(db, |rows| format!("SELECT count(*), coalesce(max(id), 0) FROM {rows}"))?
+            .remove(0);
+        (selection.count, selection.last) = (row.get::<_, i64>(0) as u64, row.get(1));
+        Ok(selection)
+    }
+
+    /// The next messages, without their bodies. Empty at the end.
+    pub fn next_labels(&mut self, db: &Db) -> Result<Vec<Held>, Error> {
+        self.next(db, |rows| {
+            format!("SELECT {COLUMNS}, ''::bytea FROM {rows} ORDER BY id LIMIT {BATCH_ROWS}")
+        })
+    }
+
+    /// At most `limit` of the next messages, whole. Empty at the end.
+    pub fn next_messages(&mut self, db: &Db, limit: usize) -> Result<Vec<Held>, Error> {
+        self.next(db, |rows| {
+            let page = format!("(SELECT * FROM {rows} ORDER BY id LIMIT {limit}) page");
+            format!(
+                "SELECT {COLUMNS}, body FROM {} ORDER BY id",
+                one_batch(&page, "octet_length(body)", "id")
+            )
+        })
+    }
+
+    fn next(&mut self, db: &Db, sql: impl Fn(&str) -> String) -> Result<Vec<Held>, Error> {
+        let page = self.query(db, sql)?.iter().map(Held::from_row).collect::<Result<Vec<_>, _>>()?;
+        self.after = page.last().map_or(self.last, |held| held.id);
+        Ok(page)
+    }
+
+    fn query(&self, db: &Db, sql: impl Fn(&str) -> String) -> Result<Vec<Row>, Error> {
+        let sql = sql(&format!("identity_uploader_held WHERE {MATCHES} AND id > $8 AND id <= $9"));
+        let Self { state, filter: f, after, last, .. } = self.clone();
+        db.transaction(move |tx| {
+            let params: [&dyn Param; 9] = [
+                &state.name(),
+                &f.ids,
+                &f.reason,
+                &f.username,
+                &f.certify_id,
+                &f.since,
+                &f.until,
+                &after,
+                &last,
+            ];
+            tx.query(&sql, &params)
+        })
+    }
+}

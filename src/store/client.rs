@@ -1,0 +1,50 @@
+//! ureq, set up for one request at a time on one connection.
+
+use std::io::Read;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use ureq::http::{Request, Response};
+use ureq::{Agent, AsSendBody};
+
+use super::error::Error;
+use super::transport::{Deadline, Dialer, ResolveOnConnect};
+use crate::support::net::Trust;
+
+/// No message, and so no object of ours, is larger.
+const MAX_OBJECT_BYTES: u64 = 257 << 20;
+
+pub type Answer = Response<Vec<u8>>;
+
+pub struct Client {
+    agent: Agent,
+    deadline: Deadline,
+}
+
+impl Client {
+    /// It ignores `HTTPS_PROXY` and its kin.
+    pub fn new(trust: &Trust, max_redirects: u32) -> Self {
+        let config = Agent::config_builder()
+            .proxy(None)
+            .max_redirects(max_redirects)
+            .http_status_as_error(false)
+            .accept("")
+            .max_idle_age(Duration::from_secs(30))
+            .user_agent(concat!("identity-uploader/", env!("CARGO_PKG_VERSION")))
+            .build();
+        let deadline = Arc::new(Mutex::new(Instant::now()));
+        let dialer = Dialer { trust: trust.clone(), deadline: deadline.clone() };
+        Self { agent: Agent::with_parts(config, dialer, ResolveOnConnect), deadline }
+    }
+
+    /// Reads the answer to its end, which is what frees the connection for the next request.
+    pub fn send(&mut self, request: Request<impl AsSendBody>, deadline: Instant) -> Result<Answer, Error> {
+        *self.deadline.lock() = deadline;
+        let (head, body) = self.agent.run(request)?.into_parts();
+        let mut bytes = Vec::with_capacity(body.content_length().unwrap_or(0).min(MAX_OBJECT_BYTES) as usize);
+        let mut reader = body.into_with_config().limit(MAX_OBJECT_BYTES).reader();
+        reader.read_to_end(&mut bytes).map_err(ureq::Error::from)?;
+        Ok(Response::from_parts(head, bytes))
+    }
+}
