@@ -76,6 +76,25 @@ def test_a_bad_row_affects_only_its_own_message_and_is_not_quoted(world, app):
     assert "private words" not in worker.log and "outage" not in worker.log
 
 
+def test_a_trigger_that_hangs_on_one_row_is_cancelled_and_holds_no_other(world, app):
+    app.sql("""
+        CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            IF NEW.certify_id = 'c3' THEN PERFORM pg_sleep(3600); END IF;
+            RETURN NEW;
+        END $$;
+        CREATE TRIGGER hang BEFORE UPDATE ON identity_verification FOR EACH ROW EXECUTE FUNCTION hang()""")
+    world.stand_ins()
+    world.settings["postgres"]["timeout_ms"], world.settings["retry"]["max_retries"] = 2000, 0
+    world.declare()
+    app.send(*batch(4))
+    world.start()
+
+    assert [(letter.certify_id, letter.reason) for letter in world.wait_for_dead()] == [("c3", "row_refused")]
+    world.wait_for_urls(3)
+    sleepers = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'"
+    assert app.value(sleepers) == 0
+
+
 def read_only(world, on):
     with world.stack.postgres.connect("postgres") as admin:
         admin.execute(f"ALTER DATABASE {world.name} SET default_transaction_read_only = {on}")

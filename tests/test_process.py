@@ -1,5 +1,6 @@
 """The process as a supervisor sees it: signals, notices, endpoints, TLS and its log."""
 
+import os
 import re
 import shutil
 import signal
@@ -149,6 +150,23 @@ def test_metrics_tell_the_story_without_names(world, app):
     text = worker.http("/metrics")[1]
     assert "somebody" not in text
     assert all(name in text for name in re.findall(r"identity_uploader_\w+", (ROOT / "deploy/alerts.yml").read_text()))
+
+
+def test_its_threads_share_one_heap_and_run_as_a_batch_job(world):
+    worker = psutil.Process(world.start().pid)
+
+    policy = os.SCHED_BATCH if worker.nice() == 0 else os.sched_getscheduler(0)
+    assert {os.sched_getscheduler(thread.id) for thread in worker.threads()} == {policy}
+    # glibc reserves 64 MB of addresses for each further heap.
+    assert max(part.size for part in worker.memory_maps(grouped=False) if part.perms == "---p") < 32 << 20
+
+
+def test_an_operators_niceness_is_kept(world):
+    worker = Process(["nice", "-n", 5, world.binary, "--config", world.write_config(), "run"], world.folder / "log", {})
+    world.callback(worker.kill)
+    worker.wait_for_log("consuming")
+
+    assert psutil.Process(worker.pid).nice() == min(os.nice(0) + 5, 19)
 
 
 def test_systemd_is_told_of_readiness_life_and_the_end(world):

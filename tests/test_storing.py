@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import random
 
 import pytest
+from support import batch
 
 from rig.app import DEAD, MAIN, RETRY, Verification
 from rig.process import wait_for
@@ -70,6 +72,53 @@ def test_a_duplicate_uploads_nothing_and_leaves_the_row_alone(world, app):
     worker.wait_for_count("duplicate", 1)
     assert [store.puts[one.key] for store in stores] == [1, 1]
     assert app.value("SELECT xmin::text FROM identity_verification") == version
+
+
+def test_a_duplicate_right_behind_its_first_is_not_uploaded_by_a_lone_thread(world, app):
+    stores = world.stand_ins()
+    world.settings["worker"]["threads"] = 1
+    world.declare()
+    app.add_rows(many := batch(10))
+    app.flood(one.body for one in many for _ in range(2))
+
+    world.start().wait_for_count("duplicate", 10)
+    assert {store.puts[one.key] for store in stores for one in many} == {1}
+
+
+def test_a_backlog_of_mixed_sizes_and_escapes_reaches_the_stores_byte_for_byte(world, app):
+    chance = random.Random(1)
+    many = batch(150)
+    texts = ["".join(chance.choices(["张", "/", '"', "\n", "A" * 5000], k=chance.randrange(60))) for _ in many]
+    materials = [json.dumps({"face": text}, ensure_ascii=chance.random() < 0.5) for text in texts]
+    bodies = [
+        json.dumps({"username": one.username, "certifyId": one.certify_id, "materialInfo": material}).encode()
+        for one, material in zip(many, materials, strict=True)
+    ]
+    world.declare()
+    app.add_rows(many)
+    app.flood(body for index, whole in enumerate(bodies) for body in ([whole] if index % 10 else [whole[:-1], whole]))
+    world.start()
+
+    world.wait_for_urls(150)
+    assert {letter.reason for letter in world.wait_for_dead(15)} == {"not_json"}
+    for store in world.stores:
+        wait_for("every copy", lambda store=store: len(store.keys()) == 150)
+        assert [store.get(one.key).decode() for one in many] == materials
+
+
+def test_a_claim_that_went_stale_while_its_message_waited_is_made_again(world, app):
+    (store,) = world.stand_ins(["s3"])
+    world.settings["worker"]["threads"] = 1
+    world.start()
+    store.hold.clear()
+    app.send(*batch(2))
+    old_claims = "SELECT count(*) FROM identity_uploader_ledger WHERE claimed_at < now() - interval '1.5 s'"
+    wait_for("both claims to age", lambda: app.value(old_claims) == 2)
+    app.sql("DELETE FROM identity_verification WHERE certify_id = 'c1'")
+    store.hold.set()
+
+    assert [(letter.certify_id, letter.reason) for letter in world.wait_for_dead()] == [("c1", "row_missing")]
+    assert not store.puts[Verification("c1").key]
 
 
 def test_a_duplicate_restores_a_missing_url_without_uploading(world, app):

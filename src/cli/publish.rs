@@ -22,7 +22,7 @@ use crate::db::outbox::{self, Row};
 use crate::duties::relay;
 use crate::message::material::Material;
 use crate::support::text::random_id;
-use crate::support::threads;
+use crate::support::{batch, threads};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -141,19 +141,12 @@ fn gather(
 ) -> Option<Vec<Row>> {
     let first = lines.recv().ok()?;
     let deadline = Instant::now() + Duration::from_millis(100);
-    let (mut rows, mut bytes) = (Vec::new(), 0);
-    for line in std::iter::once(first).chain(std::iter::from_fn(|| lines.recv_deadline(deadline).ok())) {
-        match line {
-            Ok(Some(content)) => {
-                bytes += content.len();
-                rows.push(Row { id: random_id(), content: Some(content), ..Row::default() });
-            }
-            Ok(None) => *bad += 1,
-            Err(error) => *read_error = Some(error),
-        }
-        if rows.len() >= size || bytes >= BATCH_BYTES {
-            break;
-        }
-    }
-    Some(rows)
+    let arrived = std::iter::once(first).chain(std::iter::from_fn(|| lines.recv_deadline(deadline).ok()));
+    let valid = arrived.filter_map(|line| {
+        let line = line.map_err(|error| *read_error = Some(error)).ok()?;
+        *bad += u64::from(line.is_none());
+        line
+    });
+    let row = |content| Row { id: random_id(), content: Some(content), ..Row::default() };
+    Some(batch::fill(valid, size, BATCH_BYTES, String::len).into_iter().map(row).collect())
 }
