@@ -71,6 +71,12 @@ def test_a_file_saved_on_windows_reads_the_same(binary, tmp_path, monkeypatch):
     assert status == 1 and "Connection refused" in error
 
 
+def test_words_can_come_from_the_environment_too(binary, tmp_path, monkeypatch):
+    monkeypatch.setitem(os.environ, "TYPE", "quorum")
+    status, error = migrate(binary, tmp_path, GOOD.replace("[rabbitmq]", '[rabbitmq]\nqueue_type = "${TYPE}"'))
+    assert status == 1 and "Connection refused" in error
+
+
 def test_a_missing_file_is_named(binary, tmp_path):
     result = subprocess.run([binary, "run"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 2 and "config.toml: No such file" in result.stderr

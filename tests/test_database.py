@@ -76,7 +76,7 @@ def test_a_bad_row_affects_only_its_own_message_and_is_not_quoted(world, app):
     assert "private words" not in worker.log and "outage" not in worker.log
 
 
-def test_a_trigger_that_hangs_on_one_row_is_cancelled_and_holds_no_other(world, app):
+def test_a_trigger_that_hangs_on_one_row_is_cancelled_and_fails_only_that_row(world, app):
     app.sql("""
         CREATE FUNCTION hang() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
             IF NEW.certify_id = 'c3' THEN PERFORM pg_sleep(3600); END IF;

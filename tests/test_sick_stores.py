@@ -190,3 +190,17 @@ def test_expired_credentials_pause_intake_until_their_file_is_rotated(world, app
     secret.write_text("\ufeffrotated\r\n")
     world.wait_until_stored(*many)
     assert world.held("dead") == []
+
+
+@pytest.mark.parametrize("mode", ["deaf", "drip"])
+def test_an_upload_is_over_at_its_deadline_even_for_the_kernel(world, app, mode):
+    (store,) = world.stand_ins(["s3"])
+    world.settings["upload"]["timeout_ms"], world.settings["retry"]["max_retries"] = 1000, 0
+    world.start()
+    store.mode, store.spare_probes = mode, True
+    store.hold.clear()
+    app.send(Verification("c1", size=1_000_000))
+
+    assert b"timed out" in world.wait_for_dead()[0].body
+    to_store = [each.status for each in psutil.net_connections() if each.raddr[1:] == (store.port,)]
+    assert psutil.CONN_FIN_WAIT1 not in to_store

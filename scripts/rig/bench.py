@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import statistics
 import sys
 import time
@@ -60,7 +61,9 @@ def drain(
     midway: Callable[[], None] = lambda: None,
 ) -> tuple[float, float, float]:
     """Rate, CPU ms a message and peak MB over a backlog, whose first fifth is not measured."""
-    world.app.send(*(Verification(f"c{n}", size=size) for n in range(count)))
+    # Equal sizes would flatter the digests, which are computed side by side.
+    chance = random.Random(1)
+    world.app.send(*(Verification(f"c{n}", size=round(size * chance.uniform(0.7, 1.3))) for n in range(count)))
     os.sync()
     worker = start(world)
     first = worker.wait_until("the lead-in", lambda: (done := world.app.urls()) >= count // 5 and done, 300)

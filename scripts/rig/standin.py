@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 import socket
 import ssl
 import threading
@@ -49,6 +50,13 @@ class Refusal(Exception):
         self.status, self.code = status, code
 
 
+def _drip(descriptor: int) -> None:
+    """Sends one TLS record so slowly that it never ends, until the peer leaves."""
+    for byte in b"\x17\x03\x03\x40\x00" + bytes(0x4000):
+        os.write(descriptor, bytes([byte]))
+        time.sleep(0.05)
+
+
 class StandIn(Listener):
     """As kind `cos` or `oss` it checks signatures and that vendor's rules. As `s3` it is merely cheap."""
 
@@ -58,7 +66,7 @@ class StandIn(Listener):
         self.puts: Counter[str] = Counter()
         self.last_put: Request | None = None
         self.secret_key = SECRET_KEY
-        self.mode = "ok"  # Or "hang", "reset", or one of FAULTS.
+        self.mode = "ok"  # Or "hang", "reset", "deaf", "drip", or one of FAULTS.
         self.spare_probes = False  # Whether the probe object escapes the mode and the delay.
         self.public = False
         self.delay = 0.0
@@ -90,8 +98,12 @@ class StandIn(Listener):
                 method, path, _ = line.decode().split()
                 fields = (field.decode().split(":", 1) for field in iter(lambda: reader.readline().strip(), b""))
                 headers = {name.lower(): value.strip() for name, value in fields}
-                request = Request(method, path, headers, reader.read(int(headers.get("content-length", 0))))
                 mode, delay = ("ok", 0) if self.spare_probes and "/_probe/" in path else (self.mode, self.delay)
+                if mode == "deaf":
+                    self.hold.wait()
+                request = Request(method, path, headers, reader.read(int(headers.get("content-length", 0))))
+                if mode == "drip":
+                    _drip(tls.fileno())
                 if mode == "hang":
                     reader.read()
                 if mode in ("hang", "reset") or len(request.body) < int(headers.get("content-length", 0)):

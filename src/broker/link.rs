@@ -51,9 +51,8 @@ impl Link {
     fn open_at(url: &AmqpUrl, place: usize, broker: &Broker) -> Result<Self, Error> {
         let deadline = Instant::now() + CONNECT_TIMEOUT;
         let dial = || {
-            let mut socket = net::connect(&url.host, url.port, deadline)?;
-            let tls =
-                url.tls.then(|| broker.trust.handshake(&url.host, &mut socket, deadline)).transpose()?;
+            let socket = net::connect(&url.host, url.port, deadline)?;
+            let tls = url.tls.then(|| broker.trust.handshake(&url.host, &socket, deadline)).transpose()?;
             std::io::Result::Ok((Fuse::on(socket.try_clone()?), Stream::new(socket, tls)?))
         };
         let (fuse, stream) = dial().map_err(|error| Error::Unavailable(error.to_string()))?;

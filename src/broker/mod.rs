@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use crate::config::{BrokerConfig, Config};
-use crate::support::net::Trust;
+use crate::support::tls::Trust;
 
 /// All that it takes to connect.
 #[derive(Clone)]

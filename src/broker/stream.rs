@@ -7,7 +7,7 @@ use mio::{Evented, Poll, PollOpt, Ready, Token};
 use rustls::ClientConnection;
 
 use super::screen::Screen;
-use crate::support::net;
+use crate::support::tls;
 
 pub struct Stream {
     wire: Wire,
@@ -41,7 +41,7 @@ impl Read for Stream {
 impl Read for Wire {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         match &mut self.tls {
-            Some(tls) => net::read_tls(tls, &mut self.socket, into),
+            Some(tls) => tls::read(tls, &mut self.socket, into),
             None => self.socket.read(into),
         }
     }

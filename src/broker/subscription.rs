@@ -1,6 +1,7 @@
 //! Consuming one queue, with manual acks.
 
 use std::collections::BTreeMap;
+use std::iter;
 use std::time::{Duration, Instant};
 
 use amiquip::{Consumer, ConsumerMessage, ConsumerOptions, Delivery};
@@ -10,6 +11,7 @@ use super::link::Link;
 use super::{Broker, Error, properties, topology};
 use crate::config::BrokerConfig;
 use crate::message::Message;
+use crate::support::batch;
 
 /// Nothing announces a deleted binding. Declaring again restores it, and finds a frozen broker.
 const DECLARE_EVERY: Duration = Duration::from_secs(10);
@@ -113,17 +115,17 @@ impl Subscription<'_> {
         max_bytes: usize,
         patience: Duration,
     ) -> Result<(Vec<Tag>, Vec<Message>), Error> {
-        let (mut tags, mut messages, mut bytes) = (Vec::new(), Vec::new(), 0);
-        while tags.len() < max_count && bytes < max_bytes {
-            let patience = if tags.is_empty() { patience } else { Duration::from_millis(1) };
-            let Next::Delivery(received) = self.next(&crossbeam_channel::never::<()>(), patience)? else {
-                break;
-            };
-            bytes += received.message.body.len();
-            tags.push(received.tag);
-            messages.push(received.message);
-        }
-        Ok((tags, messages))
+        let waits = iter::once(patience).chain(iter::repeat(Duration::from_millis(1)));
+        let arrivals = waits.map_while(|wait| match self.next(&crossbeam_channel::never::<()>(), wait) {
+            Ok(Next::Delivery(received)) => Some(Ok((received.tag, received.message))),
+            other => other.err().map(Err),
+        });
+        let size = |arrival: &Result<(Tag, Message), Error>| match arrival {
+            Ok((_, message)) => message.body.len(),
+            // This ends the batch.
+            Err(_) => max_bytes,
+        };
+        batch::fill(arrivals, max_count, max_bytes, size).into_iter().collect()
     }
 
     /// The delivery stays here, so that it can be settled on its own channel only.

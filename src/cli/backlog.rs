@@ -45,14 +45,14 @@ pub fn run(config: &Config, out: &mut Output, command: &Command) -> anyhow::Resu
         Command::Park { limit } => park(config, out, limit.unwrap_or(u64::MAX)),
         Command::Process(rate) => process(config, out, rate),
         Command::Release(rate) => {
-            let db = super::db_to_write(config)?;
+            let db = super::migrated_db(config)?;
             send_back::run(config, out, &db, Selection::open(&db, State::Parked, Filter::default())?, rate)
         }
     }
 }
 
 fn park(config: &Config, out: &mut Output, limit: u64) -> anyhow::Result<Finding> {
-    let db = super::db_to_write(config)?;
+    let db = super::migrated_db(config)?;
     let mut parked = 0;
     Broker::new(config).subscribe(&config.broker.main.queue, PARK_PREFETCH, |subscription| {
         // Without an end fixed now, a busy producer would keep this running for ever.

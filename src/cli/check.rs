@@ -174,7 +174,7 @@ fn application_table(columns: &[Column], report: &mut Report) {
 fn bucket(bucket: &Bucket, report: &mut Report) {
     let mut add = |what: &str, verdict| report.add(format!("{} {what}", bucket.config.name), verdict);
     let refused =
-        |error: store::Error, needed_by: &str| fail(&error, &format!("{}{needed_by}", error.mend()));
+        |error: store::Error, needed_by: &str| fail(&error, &format!("{}{needed_by}", error.advice()));
     let probe = Probe::new(bucket);
     let answer = match probe.write() {
         Ok(answer) => answer,

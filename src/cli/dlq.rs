@@ -125,7 +125,7 @@ impl Choice {
 }
 
 pub fn run(config: &Config, out: &mut Output, command: Command) -> anyhow::Result<Finding> {
-    let db = &*super::db_to_read(config)?;
+    let db = &*super::existing_db(config)?;
     match command {
         Command::List(filters) => {
             list(db, out, Selection::open(db, State::Dead, filters.with_ids(Vec::new()))?)

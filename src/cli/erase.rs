@@ -41,7 +41,7 @@ struct Traces {
 }
 
 pub fn run(config: &Config, out: &mut Output, arguments: &Arguments) -> anyhow::Result<Finding> {
-    let db = &*super::db_to_write(config)?;
+    let db = &*super::migrated_db(config)?;
     let whose = arguments.username.as_ref().or(arguments.certify_id.as_ref()).expect("clap requires one");
     let Traces { verifications, disputed, outbox_rows, held } = find_traces(config, db, arguments)?;
     let ids: Vec<_> = verifications.iter().map(|each| each.certify_id.clone()).collect();

@@ -147,8 +147,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<Finding> {
     }
 }
 
-/// The database, for a command that only reads: it must not create tables.
-fn db_to_read(config: &Config) -> anyhow::Result<Arc<Db>> {
+/// The database, for a command that has no business creating tables.
+fn existing_db(config: &Config) -> anyhow::Result<Arc<Db>> {
     let db = Db::new(config);
     if schema::version(&db)? < schema::VERSION {
         bail!("the worker's tables are missing or out of date; run `identity-uploader migrate`");
@@ -156,7 +156,7 @@ fn db_to_read(config: &Config) -> anyhow::Result<Arc<Db>> {
     Ok(db)
 }
 
-fn db_to_write(config: &Config) -> anyhow::Result<Arc<Db>> {
+fn migrated_db(config: &Config) -> anyhow::Result<Arc<Db>> {
     let db = Db::new(config);
     schema::migrate(&db)?;
     Ok(db)
@@ -164,7 +164,7 @@ fn db_to_write(config: &Config) -> anyhow::Result<Arc<Db>> {
 
 /// The pipeline, once the database and at least one store have passed their probes.
 fn ready_pipeline(config: &Config) -> anyhow::Result<Pipeline> {
-    let pipeline = Pipeline::start(config, db_to_write(config)?);
+    let pipeline = Pipeline::start(config, migrated_db(config)?);
     pipeline.db.get_ready()?;
     pipeline.stores.wait_for_first_probes();
     match pipeline.stores.outage() {

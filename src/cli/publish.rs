@@ -38,7 +38,7 @@ type Line = io::Result<Option<String>>;
 pub fn run(config: &Config, out: &mut Output, arguments: &Arguments) -> anyhow::Result<Finding> {
     let limit = config.max_message_bytes;
     let (entries, bar) = open(arguments.file.as_ref(), limit)?;
-    let db = super::db_to_write(config)?;
+    let db = super::migrated_db(config)?;
     // A thread reads ahead, so that a slow pipe does not keep earlier messages waiting.
     let (sender, lines) = crossbeam_channel::bounded(0);
     let reader_bar = bar.clone();

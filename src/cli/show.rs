@@ -13,7 +13,7 @@ use crate::pipeline::copies::Survey;
 use crate::store::Stores;
 
 pub fn show(config: &Config, out: &mut Output, certify_id: &str) -> anyhow::Result<Finding> {
-    let (db, stores) = (super::db_to_read(config)?, Stores::new(config));
+    let (db, stores) = (super::existing_db(config)?, Stores::new(config));
     let found = verification::find_one(&db, certify_id)?;
     let mut messages = Vec::new();
     for state in [State::Retrying, State::Dead, State::Parked] {
@@ -59,7 +59,7 @@ pub fn show(config: &Config, out: &mut Output, certify_id: &str) -> anyhow::Resu
 
 pub fn fetch(config: &Config, out: &mut Output, certify_id: &str) -> anyhow::Result<Finding> {
     let (found, stores) =
-        (verification::find_one(&*super::db_to_read(config)?, certify_id)?, Stores::new(config));
+        (verification::find_one(&*super::existing_db(config)?, certify_id)?, Stores::new(config));
     if found.erased {
         bail!("the material of {certify_id:?} was erased");
     }

@@ -64,7 +64,7 @@ fn queues(config: &Config) -> anyhow::Result<Vec<Value>> {
 }
 
 fn tables(config: &Config) -> anyhow::Result<Value> {
-    let db = &*super::db_to_read(config)?;
+    let db = &*super::existing_db(config)?;
     let dead = held::count_by_reason(db, State::Dead)?;
     let waiting = outbox::waiting(db)?;
     Ok(json!({

@@ -14,7 +14,7 @@ use crate::db::verification::{self, Verification};
 use crate::message::content::Content;
 use crate::message::key;
 use crate::pipeline::Pipeline;
-use crate::pipeline::copies::{Copy, Survey};
+use crate::pipeline::copies::{CopyState, Survey};
 use crate::store::{self, Class, Store, Stores};
 use crate::support::threads;
 
@@ -38,7 +38,7 @@ pub fn run(config: &Config, out: &mut Output, repair: bool) -> anyhow::Result<Fi
     let pipeline = repair.then(|| super::ready_pipeline(config)).transpose()?;
     let (db, stores) = match &pipeline {
         Some(pipeline) => (pipeline.db.clone(), &pipeline.stores),
-        None => (super::db_to_read(config)?, &Stores::new(config)),
+        None => (super::existing_db(config)?, &Stores::new(config)),
     };
     let verifier = Verifier {
         stores,
@@ -101,8 +101,8 @@ impl Verifier<'_> {
         let mut findings = Vec::new();
         for (store, copy) in self.stores.iter().zip(&survey.copies) {
             findings.extend(match copy {
-                Copy::Good => None,
-                Copy::Unreadable(_) => {
+                CopyState::Good => None,
+                CopyState::Unreadable(_) => {
                     Some(finding(Some(store.name()), "unreadable", &Err(copy.to_string())))
                 }
                 _ => Some(finding(Some(store.name()), &copy.to_string(), &mended)),
@@ -144,10 +144,10 @@ impl Verifier<'_> {
             .stores
             .iter()
             .zip(&survey.copies)
-            .filter(|(_, copy)| matches!(copy, Copy::Absent | Copy::Different));
+            .filter(|(_, copy)| matches!(copy, CopyState::Absent | CopyState::Different));
         let targets: Vec<&Store> = wrong.map(|(store, _)| &**store).collect();
         let undecided =
-            survey.copies.iter().any(|copy| matches!(copy, Copy::Different | Copy::Unreadable(_)));
+            survey.copies.iter().any(|copy| matches!(copy, CopyState::Different | CopyState::Unreadable(_)));
         if row.md5.is_none() && undecided {
             return Err("no digest says which bytes are right".into());
         }

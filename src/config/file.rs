@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::Deserialize;
-use serde::de::{self, Deserializer, SeqAccess, Visitor};
+use serde::de::{self, Deserializer, IntoDeserializer, SeqAccess, Visitor};
 
 use super::{Problem, QueueType};
 
@@ -35,7 +35,7 @@ pub struct Worker {
 pub struct RabbitMq {
     pub url: Option<Lines>,
     pub url_file: Option<Text>,
-    pub queue_type: QueueType,
+    pub queue_type: Word<QueueType>,
     pub delivery_limit: Number<1, 20, 1_000_000>,
     pub declare: Option<bool>,
     pub exchange: Option<Text>,
@@ -66,7 +66,7 @@ pub struct Postgres {
 #[serde(deny_unknown_fields)]
 pub struct Store {
     pub name: Text,
-    pub kind: super::store::Kind,
+    pub kind: Word<super::store::Kind>,
     pub bucket: Text,
     pub region: Option<Text>,
     pub endpoint: Option<Text>,
@@ -190,6 +190,16 @@ impl TryFrom<String> for Text {
             rest = after;
         }
         Ok(Self((text + rest).trim().to_owned()))
+    }
+}
+
+/// One of an enum's words, written as a [`Text`].
+#[derive(Default)]
+pub struct Word<T>(pub T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Word<T> {
+    fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+        T::deserialize(Text::deserialize(value)?.0.into_deserializer()).map(Self)
     }
 }
 

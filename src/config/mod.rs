@@ -16,7 +16,7 @@ use self::file::{File, Text};
 pub use self::secret::Secret;
 use self::store::StoreConfig;
 use self::urls::{AmqpUrl, PostgresUrl};
-use crate::support::net::Trust;
+use crate::support::tls::Trust;
 
 #[derive(Clone)]
 pub struct Config {
@@ -193,7 +193,7 @@ fn broker(raw: file::RabbitMq, retry_delay: Duration, dir: &Path) -> Result<Brok
     }
     Ok(BrokerConfig {
         urls,
-        queue_type: raw.queue_type,
+        queue_type: raw.queue_type.0,
         delivery_limit: raw.delivery_limit.0 as i32,
         declare: raw.declare.unwrap_or(true),
         retry_delay,

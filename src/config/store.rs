@@ -41,11 +41,11 @@ impl StoreConfig {
         let token = raw.session_token.filter(|token| !token.0.is_empty());
         Ok(Self {
             name: raw.name.0,
-            kind: raw.kind,
+            kind: raw.kind.0,
             region,
             endpoint,
             public_url,
-            encrypt: raw.encrypt.unwrap_or(raw.kind != Kind::S3),
+            encrypt: raw.encrypt.unwrap_or(raw.kind.0 != Kind::S3),
             access_key: Secret::required("access_key", raw.access_key, raw.access_key_file, dir)?,
             secret_key: Secret::required("secret_key", raw.secret_key, raw.secret_key_file, dir)?,
             session_token: Secret::optional("session_token", token, raw.session_token_file, dir)?,
@@ -62,7 +62,7 @@ fn word(key: &str, text: &str, marks: &str) -> Result<(), Problem> {
 }
 
 fn region(raw: &file::Store) -> Result<String, Problem> {
-    let region = match (&raw.region, raw.kind) {
+    let region = match (&raw.region, raw.kind.0) {
         (Some(Text(region)), Kind::Oss) => region.strip_prefix("oss-").unwrap_or(region),
         (Some(Text(region)), _) => region,
         (None, Kind::S3) => "us-east-1",
@@ -80,7 +80,7 @@ fn region(raw: &file::Store) -> Result<String, Problem> {
 fn addresses(raw: &file::Store, region: &str) -> Result<(Url, Url), Problem> {
     let bucket = &raw.bucket.0;
     word("bucket", bucket, "-._")?;
-    if raw.kind == Kind::Cos
+    if raw.kind.0 == Kind::Cos
         && bucket.rsplit_once('-').is_none_or(|(_, app_id)| app_id.parse::<u64>().is_err())
     {
         return Err(Problem::new(
@@ -89,7 +89,7 @@ fn addresses(raw: &file::Store, region: &str) -> Result<(Url, Url), Problem> {
         ));
     }
     let parse = |key, text: &str| base_url(key, text, raw.allow_http);
-    let vendor = |internal| match (raw.kind, internal) {
+    let vendor = |internal| match (raw.kind.0, internal) {
         (Kind::Cos, false) => parse("region", &format!("{bucket}.cos.{region}.myqcloud.com")),
         (Kind::Cos, true) => parse("region", &format!("{bucket}.cos-internal.{region}.tencentcos.cn")),
         (Kind::Oss, false) => parse("region", &format!("{bucket}.s3.oss-{region}.aliyuncs.com")),
@@ -106,7 +106,7 @@ fn addresses(raw: &file::Store, region: &str) -> Result<(Url, Url), Problem> {
     };
     // A vendor's host may be an internal one, which readers elsewhere cannot reach.
     let at = |domain| endpoint.host_str().is_some_and(|host| host.ends_with(domain));
-    let public_url = match (&raw.public_url, raw.kind) {
+    let public_url = match (&raw.public_url, raw.kind.0) {
         (Some(Text(url)), _) => parse("public_url", url)?,
         (None, Kind::Cos) if at(".myqcloud.com") || at(".tencentcos.cn") => vendor(false)?,
         (None, Kind::Oss) if at(".aliyuncs.com") => {
@@ -138,7 +138,7 @@ fn base_url(key: &str, text: &str, allow_http: bool) -> Result<Url, Problem> {
 /// that name it already, and people paste those.
 fn with_bucket(mut url: Url, raw: &file::Store) -> Result<Url, Problem> {
     let bucket = &raw.bucket.0;
-    if raw.kind == Kind::S3 && !raw.virtual_host {
+    if raw.kind.0 == Kind::S3 && !raw.virtual_host {
         if !url.path().ends_with(&format!("/{bucket}/")) {
             url.set_path(&format!("{}{bucket}/", url.path()));
         }

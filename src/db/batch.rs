@@ -18,7 +18,7 @@ const MAX_REFUSED_ROWS: usize = 10;
 pub trait Request: Clone + Send + Sync + 'static {
     type Answer: Send;
 
-    /// How long a batch gathers under load. A lone request never waits.
+    /// How long a batch gathers, if the one before it had more than one request.
     const LINGER: Duration;
 
     fn certify_id(&self) -> &str;

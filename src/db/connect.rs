@@ -13,7 +13,8 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use super::Error;
 use crate::config::DatabaseConfig;
 use crate::config::urls::PostgresUrl;
-use crate::support::net::{KEEPALIVE, Trust};
+use crate::support::net::KEEPALIVE;
+use crate::support::tls::Trust;
 
 pub struct Connection {
     pub client: Client,
@@ -26,7 +27,7 @@ pub struct Canceller(CancelToken, MakeRustlsConnect);
 impl Canceller {
     /// Asks the server to end the statement that the connection is running.
     pub fn cancel(&self) {
-        // A server that cannot be asked ends it when it finds the connection gone.
+        // If the server cannot be asked, the probe finds an outage.
         let _ = self.0.cancel_query(self.1.clone());
     }
 }

@@ -10,8 +10,8 @@ use super::connect::{self, Connection};
 use super::sql::Tx;
 use crate::config::{Config, DatabaseConfig};
 use crate::support::lanes::Lanes;
-use crate::support::net::Trust;
 use crate::support::threads::Mailbox;
+use crate::support::tls::Trust;
 
 const MAX_CONNECTIONS: usize = 8;
 
@@ -67,10 +67,11 @@ impl Connections {
     pub fn statement<T: Send + 'static>(&self, work: impl Work<T>) -> Result<T, Error> {
         let running = Arc::new(Mutex::new(None));
         let slot = running.clone();
-        let result = self.run(move |server, kept, _| {
+        let result = self.run(move |server, kept, deadline| {
             let connection = server.connection(kept)?;
             *slot.lock() = Some(connection.canceller.clone());
-            let result = work(&mut Tx(&mut connection.client));
+            // Past the deadline, no one is left to cancel it.
+            let result = in_time(deadline).and_then(|()| work(&mut Tx(&mut connection.client)));
             *slot.lock() = None;
             result
         });
@@ -138,8 +139,7 @@ impl Server {
         }
         let client = &mut kept.as_mut().expect("it has just begun a transaction").client;
         // Whoever asked has given up by the deadline, and counts on nothing being committed later.
-        let result = work(&mut Tx(client))
-            .and_then(|value| if Instant::now() < deadline { Ok(value) } else { Err(no_answer()) });
+        let result = work(&mut Tx(client)).and_then(|value| in_time(deadline).map(|()| value));
         match &result {
             Ok(_) => client.batch_execute("COMMIT")?,
             Err(Error::Unavailable(_)) => {}
@@ -147,6 +147,10 @@ impl Server {
         }
         result
     }
+}
+
+fn in_time(deadline: Instant) -> Result<(), Error> {
+    if Instant::now() < deadline { Ok(()) } else { Err(no_answer()) }
 }
 
 fn no_answer() -> Error {

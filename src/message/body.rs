@@ -2,13 +2,13 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::ops::Range;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::error::Category;
 use serde_json::value::RawValue;
 
+use super::outline::{Outline, place_of};
 use crate::support::text::{clip, without_bom};
 
 pub const MAX_ERROR_BYTES: usize = 1024;
@@ -16,18 +16,22 @@ pub const MAX_ERROR_BYTES: usize = 1024;
 /// The fields of a body, still as the JSON text that they were sent in.
 #[derive(Default)]
 pub struct Fields<'a> {
-    pub username: Option<&'a RawValue>,
-    pub certify_id: Option<&'a RawValue>,
-    pub material_info: Option<&'a RawValue>,
-    pub last_error: Option<&'a RawValue>,
+    pub username: Option<&'a [u8]>,
+    pub certify_id: Option<&'a [u8]>,
+    pub material_info: Option<&'a [u8]>,
+    pub last_error: Option<&'a [u8]>,
     /// A field that was given twice, which different parsers would read differently.
     pub repeated: Option<&'static str>,
 }
 
 impl<'a> Fields<'a> {
     pub fn parse(body: &'a [u8]) -> serde_json::Result<Self> {
-        let mut fields = Self::default();
-        fields.fill(body).map(|()| fields)
+        let outline = Outline::of(body);
+        let Ok(found) = Fields::read(&outline.json) else { return Self::read(body) };
+        let [username, certify_id, material_info, last_error] =
+            [found.username, found.certify_id, found.material_info, found.last_error]
+                .map(|value| Some(outline.source_of(value?)));
+        Ok(Self { username, certify_id, material_info, last_error, repeated: found.repeated })
     }
 
     /// Whatever precedes the first error, so that even a cut-off message has an owner.
@@ -35,6 +39,11 @@ impl<'a> Fields<'a> {
         let mut fields = Self::default();
         let _ = fields.fill(body);
         fields
+    }
+
+    fn read(body: &'a [u8]) -> serde_json::Result<Self> {
+        let mut fields = Self::default();
+        fields.fill(body).map(|()| fields)
     }
 
     fn fill(&mut self, body: &'a [u8]) -> serde_json::Result<()> {
@@ -52,18 +61,17 @@ impl<'a> Fields<'a> {
     }
 
     pub fn last_error(&self) -> Option<String> {
-        let text: String = serde_json::from_str(self.last_error?.get()).ok()?;
+        let text: String = serde_json::from_slice(self.last_error?).ok()?;
         Some(clip(&text, MAX_ERROR_BYTES).to_owned())
     }
 }
 
 /// A string, or the digits of a whole number, as Jackson reads a name.
-fn name(value: &RawValue) -> Option<String> {
-    let json = value.get();
-    if json.bytes().all(|byte| byte.is_ascii_digit()) {
-        Some(json.into())
+fn name(json: &[u8]) -> Option<String> {
+    if json.iter().all(u8::is_ascii_digit) {
+        String::from_utf8(json.into()).ok()
     } else {
-        serde_json::from_str(json).ok()
+        serde_json::from_slice(json).ok()
     }
 }
 
@@ -86,7 +94,7 @@ impl<'a> Visitor<'a> for &mut Fields<'a> {
                     continue;
                 }
             };
-            if field.replace(map.next_value()?).is_some() {
+            if field.replace(map.next_value::<&RawValue>()?.get().as_bytes()).is_some() {
                 self.repeated = Some(name);
             }
         }
@@ -115,11 +123,6 @@ pub fn with_last_error(body: &[u8], error: &str) -> Option<Vec<u8>> {
         }
     };
     Some([&body[..place.start], text.as_bytes(), &body[place.end..]].concat())
-}
-
-fn place_of(value: &RawValue, body: &[u8]) -> Range<usize> {
-    let start = value.get().as_ptr().addr() - body.as_ptr().addr();
-    start..start + value.get().len()
 }
 
 /// Identifies a message through all its attempts, whatever its `lastError`.

@@ -1,7 +1,6 @@
 //! Bytes in, valid material or the reason against it out.
 
 use bytes::Bytes;
-use serde_json::value::RawValue;
 
 use super::body::{self, Fields, MAX_ERROR_BYTES};
 use super::content::Content;
@@ -88,8 +87,8 @@ impl Material<Text> {
 }
 
 /// The text in a string, or an object as it was written.
-fn text_of(value: &RawValue, body: &Bytes) -> Option<Text> {
-    match value.get().as_bytes() {
+fn text_of(value: &[u8], body: &Bytes) -> Option<Text> {
+    match value {
         [b'"', inside @ .., b'"'] => Text::unescaped(&body.slice_ref(inside)),
         object @ [b'{', ..] => Some(Text::plain(body.slice_ref(object))),
         _ => None,
@@ -98,14 +97,14 @@ fn text_of(value: &RawValue, body: &Bytes) -> Option<Text> {
 
 fn required<T>(
     name: &str,
-    value: Option<&RawValue>,
+    value: Option<&[u8]>,
     parsed: Option<T>,
     text: impl Fn(&T) -> &[u8],
 ) -> Result<T, Failure> {
     let fault = match parsed {
         Some(parsed) if !text(&parsed).trim_ascii_start().is_empty() => return Ok(parsed),
         Some(_) => "is blank",
-        None if value.is_none_or(|value| value.get() == "null") => "is missing",
+        None if value.is_none_or(|value| value == b"null") => "is missing",
         None => "is not a string of valid text",
     };
     Err(Reason::BadField.because(format!("{name} {fault}")))
@@ -166,6 +165,18 @@ mod tests {
         let material = stored(body.into());
         assert_eq!(material.content.to_vec(), br#"{ "a":1.50 }"#);
         assert_eq!(material.key, "identity-material/li/7.json");
+    }
+
+    #[test]
+    fn long_runs_outside_a_string_are_judged_as_they_are() {
+        let numbers = format!("[{}1]", "1, ".repeat(2000));
+        assert_eq!(stored(message(&numbers)).content.to_vec(), numbers.as_bytes());
+        let as_object = format!(r#"{{"username":"li","certifyId":7,"materialInfo":{{"a":{numbers}}}}}"#);
+        assert_eq!(stored(as_object.into()).content.size, numbers.len() + 6);
+        assert_eq!(
+            refusal(&message(&numbers.replace("1]", "x]")), LIMIT).detail,
+            "materialInfo is not JSON: expected value at line 1 column 6002"
+        );
     }
 
     #[test]

@@ -6,6 +6,7 @@ pub mod key;
 pub mod label;
 pub mod material;
 pub mod outcome;
+mod outline;
 mod text;
 
 use std::collections::BTreeMap;

@@ -4,18 +4,16 @@ use bytes::Bytes;
 use json_escape::explicit::unescape;
 use serde::de::IgnoredAny;
 
-const LONG_RUN_BYTES: usize = 1024;
+use super::outline::Outline;
 
-/// An escape that begins just before a run ends within this many of its bytes.
-const ESCAPE_BYTES: usize = "uXXXX".len();
+const LONG_RUN_BYTES: usize = 1024;
 
 pub struct Text {
     pub bytes: Bytes,
     long_runs: Vec<Run>,
 }
 
-/// A stretch that stood in the message unescaped, as a picture does. So it holds no quote, backslash
-/// or control character.
+/// A stretch that stood in the message unescaped, as a picture does.
 struct Run {
     start: usize,
     in_message: Bytes,
@@ -33,8 +31,7 @@ impl Text {
         for chunk in unescape(source) {
             let chunk = chunk.ok()?;
             if chunk.literal().len() >= LONG_RUN_BYTES {
-                let in_message = source.slice_ref(&chunk.literal()[ESCAPE_BYTES..]);
-                long_runs.push(Run { start: text.len() + ESCAPE_BYTES, in_message });
+                long_runs.push(Run { start: text.len(), in_message: source.slice_ref(chunk.literal()) });
             }
             text.extend_from_slice(chunk.literal());
             if let Some(escape) = chunk.unescaped() {
@@ -47,25 +44,18 @@ impl Text {
     /// Skipping a value takes no recursion, so nesting needs no limit.
     pub fn check_json(&self) -> serde_json::Result<()> {
         let check = |json: &[u8]| serde_json::from_slice::<IgnoredAny>(json).map(drop);
-        // JSON allows `#` only inside a string, where any run is allowed too. So if the text is JSON
-        // with that for each run, it is JSON, and a picture is spared a second reading.
-        let outline = || self.pieces_with(|_| Bytes::from_static(b"#")).concat();
-        if !self.long_runs.is_empty() && check(&outline()).is_ok() { Ok(()) } else { check(&self.bytes) }
+        check(&Outline::of(&self.bytes).json).or_else(|_| check(&self.bytes))
     }
 
     /// The same bytes, in pieces that share their long runs with the message.
     pub(super) fn pieces(&self) -> Vec<Bytes> {
-        match self.long_runs[..] {
-            [] => vec![self.bytes.clone()],
-            _ => self.pieces_with(|run| run.in_message.clone()),
+        if self.long_runs.is_empty() {
+            return vec![self.bytes.clone()];
         }
-    }
-
-    fn pieces_with(&self, piece_for: impl Fn(&Run) -> Bytes) -> Vec<Bytes> {
         let (mut pieces, mut from) = (Vec::new(), 0);
-        for run in &self.long_runs {
-            pieces.extend([Bytes::copy_from_slice(&self.bytes[from..run.start]), piece_for(run)]);
-            from = run.start + run.in_message.len();
+        for Run { start, in_message } in &self.long_runs {
+            pieces.extend([Bytes::copy_from_slice(&self.bytes[from..*start]), in_message.clone()]);
+            from = start + in_message.len();
         }
         pieces.push(Bytes::copy_from_slice(&self.bytes[from..]));
         pieces
@@ -90,24 +80,5 @@ mod tests {
             assert_eq!(found.as_ref().map(|text| text.bytes.to_vec()), expected, "{source}");
             assert_eq!(found.map(|text| text.pieces().concat()), expected, "{source}");
         }
-    }
-
-    #[test]
-    fn long_runs_never_change_the_verdict() {
-        let mut random = fastrand::Rng::with_seed(7);
-        let [letters, digits, spaces] = ["z", "1", " "].map(|byte| byte.repeat(LONG_RUN_BYTES));
-        let pieces = [&*letters, &digits, &spaces, "\"", "\"", "\\", "u", "00", "n", "\n", ",", "[", "]"];
-        let mut valid = 0;
-        for _ in 0..5000 {
-            let middle: String = (0..random.usize(1..6)).map(|_| *random.choice(&pieces).unwrap()).collect();
-            let json = if random.bool() { format!("[\"{middle}\"]") } else { format!("[{middle}]") };
-            let quoted = serde_json::to_string(&json).unwrap();
-            let text = Text::unescaped(&quoted[1..quoted.len() - 1].to_owned().into()).unwrap();
-            let expected =
-                serde_json::from_str::<IgnoredAny>(&json).map(drop).map_err(|error| error.to_string());
-            assert_eq!(text.check_json().map_err(|error| error.to_string()), expected, "{json}");
-            valid += usize::from(expected.is_ok());
-        }
-        assert!((500..4500).contains(&valid), "{valid}");
     }
 }

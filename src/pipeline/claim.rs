@@ -1,5 +1,6 @@
 //! The first step: binding a `certifyId` to its bytes, before any of them is uploaded.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,29 @@ pub struct Ticket {
     early_claim: Option<(Reply<Claim>, Instant)>,
 }
 
+/// Has claims committed while their tickets wait, and in one batch with their neighbours'.
+pub struct EarlyClaims<'a> {
+    pipeline: &'a Pipeline,
+    recent_ids: VecDeque<String>,
+    max_in_flight: usize,
+}
+
+impl<'a> EarlyClaims<'a> {
+    pub fn new(pipeline: &'a Pipeline, max_in_flight: usize) -> Self {
+        Self { pipeline, recent_ids: VecDeque::new(), max_in_flight }
+    }
+
+    pub fn make(&mut self, ticket: &mut Ticket) {
+        let id = &ticket.material.certify_id;
+        // A repeat claims at its turn, when it may find the first one stored.
+        if !self.recent_ids.contains(id) {
+            ticket.early_claim = Some((self.pipeline.ask_for_claim(&ticket.material, false), Instant::now()));
+        }
+        self.recent_ids.push_front(id.clone());
+        self.recent_ids.truncate(self.max_in_flight);
+    }
+}
+
 impl Pipeline {
     /// Refuses material whose URL could never be recorded.
     pub fn admit(&self, material: Material) -> Result<Ticket, Failure> {
@@ -32,11 +56,6 @@ impl Pipeline {
         }
     }
 
-    /// Has the claim committed while the ticket waits, and in one batch with its neighbours'.
-    pub fn claim_early(&self, ticket: &mut Ticket) {
-        ticket.early_claim = Some((self.ask_for_claim(&ticket.material, false), Instant::now()));
-    }
-
     pub(super) fn ask_for_claim(&self, material: &Arc<Material>, compared: bool) -> Reply<Claim> {
         self.claims.submit(Claim { material: material.clone(), compared, lease: self.lease })
     }
@@ -44,13 +63,16 @@ impl Pipeline {
     /// Returns the material under the key that the ledger has for it.
     pub(super) fn claim(&self, ticket: Ticket) -> Step<(Arc<Material>, Grant)> {
         let Ticket { mut material, early_claim } = ticket;
-        let mut reply = match early_claim {
-            Some((reply, asked)) if asked.elapsed() < FRESH_FOR => reply,
-            _ => self.ask_for_claim(&material, false),
-        };
+        // A row that was missing may have been committed since, so only a grant is taken from then.
+        let early_grant = early_claim
+            .filter(|(_, asked)| asked.elapsed() < FRESH_FOR)
+            .map(|(reply, _)| reply.take())
+            .transpose()?
+            .filter(|claimed| matches!(claimed, Claimed::Granted(_)));
+        let mut claimed = early_grant.map_or_else(|| self.ask_for_claim(&material, false).take(), Ok)?;
         let mut holders = Vec::new();
         loop {
-            match reply.take()? {
+            match claimed {
                 Claimed::Granted(mut grant) => {
                     grant.stores.extend(holders);
                     return Ok((under_key(material, &grant.key), grant));
@@ -58,7 +80,7 @@ impl Pipeline {
                 Claimed::Foreign(url) => {
                     let (key, found) = foreign::compare(&self.stores, &material, &url)?;
                     (material, holders) = (under_key(material, &key), found);
-                    reply = self.ask_for_claim(&material, true);
+                    claimed = self.ask_for_claim(&material, true).take()?;
                 }
                 Claimed::Conflict => return Err(conflict().into()),
                 Claimed::RowMissing => return Err(row_missing().into()),

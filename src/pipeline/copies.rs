@@ -7,7 +7,7 @@ use crate::store::{self, Store, Stores};
 
 type Found = Result<Option<Content>, store::Error>;
 
-pub enum Copy {
+pub enum CopyState {
     Good,
     /// It fails the digest or, where there is none, the stores disagree.
     Different,
@@ -17,7 +17,7 @@ pub enum Copy {
 
 pub struct Survey {
     /// One for each store, in order.
-    pub copies: Vec<Copy>,
+    pub copies: Vec<CopyState>,
     /// The bytes of the good copies, if there is one.
     pub content: Option<Content>,
 }
@@ -44,24 +44,24 @@ impl Survey {
         for store in stores.iter() {
             let expected = md5.or(content.as_ref().map(|first| &first.md5[..]));
             copies.push(match read(store) {
-                Ok(Some(found)) if expected.is_some_and(|md5| md5 != found.md5) => Copy::Different,
+                Ok(Some(found)) if expected.is_some_and(|md5| md5 != found.md5) => CopyState::Different,
                 Ok(Some(found)) => {
                     content = Some(found);
-                    Copy::Good
+                    CopyState::Good
                 }
-                Ok(None) => Copy::Absent,
-                Err(error) => Copy::Unreadable(error),
+                Ok(None) => CopyState::Absent,
+                Err(error) => CopyState::Unreadable(error),
             });
             if one_is_enough && content.is_some() {
                 break;
             }
         }
         // With no digest to go by, being first proves nothing.
-        if md5.is_none() && copies.iter().any(|copy| matches!(copy, Copy::Different)) {
+        if md5.is_none() && copies.iter().any(|copy| matches!(copy, CopyState::Different)) {
             copies
                 .iter_mut()
-                .filter(|copy| matches!(copy, Copy::Good))
-                .for_each(|copy| *copy = Copy::Different);
+                .filter(|copy| matches!(copy, CopyState::Good))
+                .for_each(|copy| *copy = CopyState::Different);
             content = None;
         }
         Self { copies, content }
@@ -69,12 +69,12 @@ impl Survey {
 
     /// The names of the stores whose copy is good.
     pub fn holders(&self, stores: &Stores) -> Vec<String> {
-        let good = stores.iter().zip(&self.copies).filter(|(_, copy)| matches!(copy, Copy::Good));
+        let good = stores.iter().zip(&self.copies).filter(|(_, copy)| matches!(copy, CopyState::Good));
         good.map(|(store, _)| store.name().to_owned()).collect()
     }
 
     pub fn any_unreadable(&self) -> bool {
-        self.copies.iter().any(|copy| matches!(copy, Copy::Unreadable(_)))
+        self.copies.iter().any(|copy| matches!(copy, CopyState::Unreadable(_)))
     }
 
     pub fn describe(&self, stores: &Stores) -> String {
@@ -83,7 +83,7 @@ impl Survey {
     }
 }
 
-impl fmt::Display for Copy {
+impl fmt::Display for CopyState {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Good => formatter.write_str("good"),

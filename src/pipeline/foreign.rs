@@ -1,6 +1,6 @@
 //! A row that has a URL but no ledger entry: the Spring consumer wrote it.
 
-use super::copies::{Copy, Survey};
+use super::copies::{CopyState, Survey};
 use crate::message::key;
 use crate::message::material::Material;
 use crate::message::outcome::{Failure, Reason};
@@ -13,7 +13,7 @@ pub fn compare(stores: &Stores, material: &Material, url: &str) -> Result<(Strin
     let survey = Survey::take(stores, Some(&material.content.md5), |store| {
         if store.in_service() { store.get(&key) } else { Err(store.left_out()) }
     });
-    if survey.copies.iter().any(|copy| matches!(copy, Copy::Different)) {
+    if survey.copies.iter().any(|copy| matches!(copy, CopyState::Different)) {
         return Err(super::conflict());
     }
     // A URL that leads into one of our stores, and to nothing, has no bytes to protect.

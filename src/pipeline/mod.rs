@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
-pub use self::claim::Ticket;
+pub use self::claim::{EarlyClaims, Ticket};
 use crate::config::Config;
 use crate::db::batch::Batcher;
 use crate::db::ledger::{Claim, Grant, Receipt};

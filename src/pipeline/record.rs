@@ -34,7 +34,7 @@ impl Pipeline {
             }
             Recorded::Replaced => Err(conflict().into()),
             Recorded::Erased => {
-                holders.iter().for_each(|store| take_back(store, material));
+                holders.iter().for_each(|store| delete_erased(store, material));
                 Err(Outcome::Erased)
             }
         }
@@ -46,7 +46,7 @@ impl Pipeline {
         move |material, store| {
             let receipt = Receipt::of(material, vec![store.name().into()]);
             if let Ok(Recorded::Erased) = receipts.submit(receipt.into()).take() {
-                take_back(store, material);
+                delete_erased(store, material);
             }
         }
     }
@@ -69,7 +69,7 @@ impl Pipeline {
 }
 
 /// Removes an upload that an erase overtook. `erase` waits out the lease and deletes too.
-fn take_back(store: &Store, material: &Material) {
+fn delete_erased(store: &Store, material: &Material) {
     if let Err(error) = store.delete(&material.key) {
         log::warn!(
             "cannot delete an erased upload store={} certify_id={:?} cause=\"{error}\"",

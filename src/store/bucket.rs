@@ -15,7 +15,7 @@ use super::sign::Signer;
 use crate::config::store::{Kind, StoreConfig};
 use crate::message::content::Content;
 use crate::message::key;
-use crate::support::net::Trust;
+use crate::support::tls::Trust;
 
 const CONTENT_MD5: HeaderName = HeaderName::from_static("content-md5");
 

@@ -10,7 +10,7 @@ use ureq::{Agent, AsSendBody};
 
 use super::error::Error;
 use super::transport::{Deadline, Dialer, ResolveOnConnect};
-use crate::support::net::Trust;
+use crate::support::tls::Trust;
 
 /// No message, and so no object of ours, is larger.
 const MAX_OBJECT_BYTES: u64 = 257 << 20;

@@ -44,7 +44,7 @@ impl Error {
     }
 
     /// What an operator can do about it.
-    pub fn mend(&self) -> &'static str {
+    pub fn advice(&self) -> &'static str {
         match &*self.code {
             "NoSuchBucket" => "check bucket and region",
             "InvalidAccessKeyId" | "SignatureDoesNotMatch" => "check access_key, secret_key and region",

@@ -165,7 +165,7 @@ impl Health {
                 None
             }
             Ok(Err(danger)) => Some(danger.to_string()),
-            Err(error) => Some(format!("cannot write the probe object: {error}; {}", error.mend())),
+            Err(error) => Some(format!("cannot write the probe object: {error}; {}", error.advice())),
         };
         match (&trouble, state.standing == Standing::InService) {
             (None, false) => {

@@ -7,10 +7,11 @@ use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustls::ClientConnection;
+use socket2::SockRef;
 use ureq::Error;
 use ureq::config::Config;
 use ureq::http::Uri;
@@ -19,13 +20,16 @@ use ureq::unversioned::transport::{
     Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport,
 };
 
-use crate::support::net::{self, Trust};
+use crate::support::net::{self, Timed};
+use crate::support::tls::{self, Trust};
 
 /// The most that one TLS record holds.
 const RECORD_BYTES: usize = 16 * 1024;
 /// The least that ureq works with.
 const INPUT_BYTES: usize = 10 * 1024;
 const SEND_AT_BYTES: usize = 128 * 1024;
+
+const SENDING: &str = "sending the request";
 
 /// When the current request must end. ureq's own timeouts would cost a copy of its settings for each.
 pub type Deadline = Arc<Mutex<Instant>>;
@@ -52,9 +56,11 @@ impl Connector for Dialer {
         let host = details.uri.host().ok_or(Error::HostNotFound)?;
         let port = details.uri.port_u16().unwrap_or(if details.needs_tls() { 443 } else { 80 });
         let deadline = *self.deadline.lock();
-        let mut socket = net::connect(host, port, deadline)?;
+        let socket = net::connect(host, port, deadline)?;
+        // Otherwise the kernel would go on sending a request that we gave up, long after its lease.
+        SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
         let mut tls =
-            details.needs_tls().then(|| self.trust.handshake(host, &mut socket, deadline)).transpose()?;
+            details.needs_tls().then(|| self.trust.handshake(host, &socket, deadline)).transpose()?;
         if let Some(tls) = &mut tls {
             tls.set_buffer_limit(None);
         }
@@ -79,13 +85,17 @@ pub struct Connection {
 
 impl Connection {
     fn flush(&mut self) -> io::Result<()> {
-        let deadline = *self.deadline.lock();
+        let mut socket = timed(&self.socket, &self.deadline, SENDING);
         while let Some(tls) = self.tls.as_mut().filter(|tls| tls.wants_write()) {
-            net::until(deadline, "sending the request", || tls.write_tls(&mut self.socket))?;
+            tls.write_tls(&mut socket)?;
         }
         self.unsent = 0;
         Ok(())
     }
+}
+
+fn timed<'a>(socket: &'a TcpStream, deadline: &Deadline, phase: &'static str) -> Timed<'a> {
+    Timed { socket, deadline: *deadline.lock(), phase }
 }
 
 impl Transport for Connection {
@@ -94,7 +104,7 @@ impl Transport for Connection {
     }
 
     fn transmit_output(&mut self, amount: usize, _: NextTimeout) -> Result<(), Error> {
-        let mut output = &self.buffers.output()[..amount];
+        let output = &self.buffers.output()[..amount];
         if let Some(tls) = &mut self.tls {
             tls.writer().write_all(output)?;
             self.unsent += amount;
@@ -103,21 +113,17 @@ impl Transport for Connection {
             }
             return Ok(());
         }
-        let deadline = *self.deadline.lock();
-        while !output.is_empty() {
-            output = &output[net::until(deadline, "sending the request", || self.socket.write(output))?..];
-        }
-        Ok(())
+        Ok(timed(&self.socket, &self.deadline, SENDING).write_all(output)?)
     }
 
     fn await_input(&mut self, _: NextTimeout) -> Result<bool, Error> {
-        let deadline = *self.deadline.lock();
         self.flush()?;
+        let mut socket = timed(&self.socket, &self.deadline, "waiting for the answer");
         let input = self.buffers.input_append_buf();
-        let amount = net::until(deadline, "waiting for the answer", || match &mut self.tls {
-            Some(tls) => net::read_tls(tls, &mut self.socket, input),
-            None => self.socket.read(input),
-        })?;
+        let amount = match &mut self.tls {
+            Some(tls) => tls::read(tls, &mut socket, input)?,
+            None => socket.read(input)?,
+        };
         self.buffers.input_appended(amount);
         Ok(amount > 0)
     }

@@ -8,3 +8,4 @@ pub mod scheduling;
 pub mod stop;
 pub mod text;
 pub mod threads;
+pub mod tls;

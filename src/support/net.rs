@@ -1,15 +1,10 @@
-//! Name lookups, sockets and TLS settings, shared by the three clients.
+//! Name lookups and sockets, with deadlines, shared by the three clients.
 
-use std::io;
+use std::io::{self, IoSlice, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream, ToSocketAddrs};
-use std::path::Path;
-use std::sync::{Arc, LazyLock};
-use std::thread;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use socket2::{SockRef, TcpKeepalive};
 
 use super::lanes::Lanes;
@@ -31,7 +26,7 @@ fn literal(host: &str) -> Option<IpAddr> {
     if local { Some(Ipv4Addr::LOCALHOST.into()) } else { unbracketed(host).parse().ok() }
 }
 
-fn unbracketed(host: &str) -> &str {
+pub(super) fn unbracketed(host: &str) -> &str {
     host.trim_matches(['[', ']'])
 }
 
@@ -68,98 +63,47 @@ pub fn connect(host: &str, port: u16, deadline: Instant) -> io::Result<TcpStream
     Err(last)
 }
 
-/// Repeats a call on a socket from [`connect`] until it gets somewhere or `deadline` has passed.
-pub fn until<T>(deadline: Instant, phase: &str, mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    while Instant::now() < deadline {
-        match call() {
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
-            result => return result,
+/// A socket from [`connect`] whose calls fail at a deadline, however slowly the peer drips.
+pub struct Timed<'a> {
+    pub socket: &'a TcpStream,
+    pub deadline: Instant,
+    /// What was going on, for the error.
+    pub phase: &'static str,
+}
+
+impl Timed<'_> {
+    fn repeat<T>(&self, mut call: impl FnMut(&TcpStream) -> io::Result<T>) -> io::Result<T> {
+        while Instant::now() < self.deadline {
+            match call(self.socket) {
+                Err(error)
+                    if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
+                result => return result,
+            }
         }
+        Err(timed_out(self.phase))
     }
-    Err(timed_out(phase))
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.repeat(|mut socket| socket.read(into))
+    }
+}
+
+impl Write for Timed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.repeat(|mut socket| socket.write(bytes))
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
+        self.repeat(|mut socket| socket.write_vectored(slices))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 fn timed_out(phase: &str) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, format!("timed out {phase}"))
-}
-
-/// The certificate authorities that every connection trusts.
-#[derive(Clone, Debug)]
-pub struct Trust {
-    pub roots: Arc<RootCertStore>,
-    client: Arc<ClientConfig>,
-}
-
-impl Trust {
-    pub fn system() -> Self {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        Self::new(roots)
-    }
-
-    /// These authorities, and those in a PEM file.
-    pub fn with_file(&self, path: &Path) -> Result<Self, String> {
-        let unreadable = |error: &dyn std::fmt::Display| format!("cannot read {}: {error}", path.display());
-        let pem = std::fs::read(path).map_err(|error| unreadable(&error))?;
-        let certificates = CertificateDer::pem_slice_iter(super::text::without_bom(&pem));
-        let mut roots = (*self.roots).clone();
-        match roots.add_parsable_certificates(certificates.flatten()) {
-            (0, _) => Err(unreadable(&"it holds no PEM certificate")),
-            _ => Ok(Self::new(roots)),
-        }
-    }
-
-    fn new(roots: RootCertStore) -> Self {
-        let roots = Arc::new(roots);
-        let client =
-            ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-                .with_safe_default_protocol_versions()
-                .expect("the provider speaks TLS 1.2 and 1.3")
-                .with_root_certificates(roots.clone())
-                .with_no_client_auth();
-        Self { roots, client: Arc::new(client) }
-    }
-
-    pub fn client_config(&self) -> ClientConfig {
-        (*self.client).clone()
-    }
-
-    /// Completes a TLS handshake with `host`, whose certificate must bear that name.
-    pub fn handshake(
-        &self,
-        host: &str,
-        socket: &mut TcpStream,
-        deadline: Instant,
-    ) -> io::Result<ClientConnection> {
-        let name = ServerName::try_from(unbracketed(host).to_owned()).map_err(io::Error::other)?;
-        let mut tls = ClientConnection::new(self.client.clone(), name).map_err(io::Error::other)?;
-        let shake = || {
-            while tls.is_handshaking() || tls.wants_write() {
-                until(deadline, "in the TLS handshake", || tls.complete_io(socket))?;
-            }
-            io::Result::Ok(())
-        };
-        // The key exchange goes deep into a stack, and a lasting thread would keep those pages.
-        thread::scope(|scope| {
-            thread::Builder::new().spawn_scoped(scope, shake)?.join().expect("a panic ends the process")
-        })?;
-        Ok(tls)
-    }
-}
-
-/// Reads plain text from a TLS session, fetching from `socket` only when none is waiting.
-pub fn read_tls(
-    tls: &mut ClientConnection,
-    socket: &mut impl io::Read,
-    into: &mut [u8],
-) -> io::Result<usize> {
-    loop {
-        match io::Read::read(&mut tls.reader(), into) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                tls.read_tls(socket)?;
-                tls.process_new_packets().map_err(io::Error::other)?;
-            }
-            result => return result,
-        }
-    }
 }

@@ -3,10 +3,10 @@
 //! That thread works only when the pool has run out. So a backlog gathers into groups, which are
 //! far cheaper to digest and to claim, and a lone message never waits for company.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crossbeam_channel::Sender;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::Report;
 use super::queue::Queue;
@@ -14,7 +14,7 @@ use crate::broker::subscription::Received;
 use crate::config::Config;
 use crate::message::material::Material;
 use crate::message::outcome::Failure;
-use crate::pipeline::{Pipeline, Ticket};
+use crate::pipeline::{EarlyClaims, Pipeline, Ticket};
 use crate::support::threads::Mailbox;
 use crate::support::{batch, threads};
 
@@ -31,13 +31,20 @@ type Ready = (Job, Result<Ticket, Failure>);
 
 pub struct Feed {
     delivered: Queue<Job>,
+    /// Held while a group is in neither queue.
+    in_hand: Mutex<()>,
     ready: Queue<Ready>,
-    ran_out: Arc<Mailbox<()>>,
+    bell: Arc<Mailbox<()>>,
 }
 
 impl Feed {
     pub fn start(config: &Config, pipeline: &Arc<Pipeline>) -> Arc<Self> {
-        let feed = Arc::new(Self { delivered: Queue::new(), ready: Queue::new(), ran_out: Mailbox::new() });
+        let feed = Arc::new(Self {
+            delivered: Queue::new(),
+            in_hand: Mutex::new(()),
+            ready: Queue::new(),
+            bell: Mailbox::new(),
+        });
         let (shared, config, pipeline) = (feed.clone(), config.clone(), pipeline.clone());
         threads::spawn("feeder", move || shared.keep_supplied(&config, &pipeline));
         feed
@@ -45,44 +52,47 @@ impl Feed {
 
     pub fn submit(&self, job: Job) {
         self.delivered.push(job);
+        self.wake_if_due();
     }
 
     pub fn next(&self) -> Ready {
         let ready = self.ready.take();
-        if self.ready.is_empty() {
-            self.ran_out.put(());
-        }
+        self.wake_if_due();
         ready
     }
 
     /// Drops the jobs that no thread has started, and says how many.
     pub fn take_back(&self) -> usize {
-        let count = self.delivered.drain().count() + self.ready.drain().count();
-        self.ran_out.put(());
-        count
+        let _none_in_hand = self.in_hand.lock();
+        self.delivered.drain().count() + self.ready.drain().count()
+    }
+
+    fn group_is_due(&self) -> bool {
+        self.ready.is_empty() && !self.delivered.is_empty()
+    }
+
+    fn wake_if_due(&self) {
+        if self.group_is_due() {
+            self.bell.put(());
+        }
     }
 
     fn keep_supplied(&self, config: &Config, pipeline: &Pipeline) {
-        let mut recent_ids = VecDeque::new();
+        let mut early_claims = EarlyClaims::new(pipeline, config.prefetch().into());
         loop {
+            while !self.group_is_due() {
+                self.bell.take();
+            }
+            let in_hand = self.in_hand.lock();
             let size = |job: &Job| job.received.message.body.len();
-            let jobs = batch::fill(self.delivered.burst(), GROUP_COUNT, GROUP_BYTES, size);
+            let jobs = batch::fill(self.delivered.drain(), GROUP_COUNT, GROUP_BYTES, size);
             let messages = jobs.iter().map(|job| &job.received.message);
             let materials = Material::from_messages(messages, config.max_message_bytes);
             let mut tickets: Vec<_> =
                 materials.into_iter().map(|material| pipeline.admit(material?)).collect();
-            for ticket in tickets.iter_mut().flatten() {
-                // A repeat claims at its turn, when it may find the first one stored.
-                if !recent_ids.contains(&ticket.material.certify_id) {
-                    pipeline.claim_early(ticket);
-                }
-                recent_ids.push_front(ticket.material.certify_id.clone());
-            }
-            recent_ids.truncate(config.prefetch().into());
+            tickets.iter_mut().flatten().for_each(|ticket| early_claims.make(ticket));
             jobs.into_iter().zip(tickets).for_each(|ready| self.ready.push(ready));
-            while !self.ready.is_empty() {
-                self.ran_out.take();
-            }
+            MutexGuard::unlock_fair(in_hand);
         }
     }
 }

@@ -8,7 +8,7 @@ use crossbeam_channel::{Receiver, Sender};
 use super::Report;
 use super::feed::{Feed, Job};
 use super::queue::Queue;
-use super::republisher::Copy;
+use super::republisher::Outbound;
 use crate::broker::subscription::{Next, Subscription};
 use crate::broker::{Broker, Error};
 use crate::config::Config;
@@ -26,7 +26,7 @@ const PAUSE_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Intake {
     pub feed: Arc<Feed>,
-    pub copies: Arc<Queue<Copy>>,
+    pub copies: Arc<Queue<Outbound>>,
     pub config: Config,
     pub broker: Broker,
     pub pipeline: Arc<Pipeline>,
@@ -150,7 +150,7 @@ impl Session<'_, '_> {
                     let (mut message, failure) = *failed;
                     let fate = failure.mark(&mut message, self.intake.config.max_retries);
                     self.handed_out += 1;
-                    self.intake.copies.push(Copy { tag, fate, message, reports: self.reports.0.clone() });
+                    self.intake.copies.push(Outbound { tag, fate, message, reports: self.reports.0.clone() });
                 }
                 Report::Requeue(tag) => {
                     METRICS.count("requeued");

@@ -24,16 +24,16 @@ use crate::observe::outage::Outage;
 use crate::support::stop::Backoff;
 use crate::support::{batch, threads};
 
-pub struct Copy {
+pub struct Outbound {
     pub tag: Tag,
     pub fate: Fate,
     pub message: Message,
     pub reports: Sender<Report>,
 }
 
-pub fn start(config: &Config, broker: &Broker, db: &Arc<Db>) -> Arc<Queue<Copy>> {
+pub fn start(config: &Config, broker: &Broker, db: &Arc<Db>) -> Arc<Queue<Outbound>> {
     let copies = Arc::new(Queue::new());
-    let (to_publish, batches) = crossbeam_channel::bounded::<Vec<Copy>>(0);
+    let (to_publish, batches) = crossbeam_channel::bounded::<Vec<Outbound>>(0);
     let mut publisher = Publisher::new(broker);
     let keeper = Keeper { db: db.clone(), alarm: publisher.alarm(), to_publish };
     // A batch that an alarm catches must leave prefetch for other messages.
@@ -56,11 +56,11 @@ pub fn start(config: &Config, broker: &Broker, db: &Arc<Db>) -> Arc<Queue<Copy>>
 struct Keeper {
     db: Arc<Db>,
     alarm: Alarm,
-    to_publish: Sender<Vec<Copy>>,
+    to_publish: Sender<Vec<Outbound>>,
 }
 
 impl Keeper {
-    fn run(&self, inbox: &Queue<Copy>, batch_size: usize) {
+    fn run(&self, inbox: &Queue<Outbound>, batch_size: usize) {
         let mut reporter = Reporter::new("duty=keep-retries");
         loop {
             let batch = batch::fill(inbox.burst(), batch_size, BATCH_BYTES, |copy| copy.message.body.len());
@@ -85,7 +85,7 @@ impl Keeper {
     }
 
     /// Gives the batch back if an alarm holds the publisher.
-    fn hand_over(&self, mut batch: Vec<Copy>) -> Option<Vec<Copy>> {
+    fn hand_over(&self, mut batch: Vec<Outbound>) -> Option<Vec<Outbound>> {
         loop {
             let patience = if self.alarm.is_on() { Duration::ZERO } else { Duration::from_millis(250) };
             batch = self.to_publish.send_timeout(batch, patience).err().map(SendTimeoutError::into_inner)?;
@@ -97,7 +97,7 @@ impl Keeper {
 }
 
 fn with_fate(
-    batch: &[Copy],
+    batch: &[Outbound],
     fate: Fate,
     keep: impl FnOnce(Vec<Message>) -> Result<(), db::Error>,
 ) -> Result<(), db::Error> {
@@ -106,7 +106,7 @@ fn with_fate(
     if messages.is_empty() { Ok(()) } else { keep(messages) }
 }
 
-fn conclude(db: &Db, copy: &Copy, sent: Result<(), Unsent>) -> Result<(), String> {
+fn conclude(db: &Db, copy: &Outbound, sent: Result<(), Unsent>) -> Result<(), String> {
     match sent {
         Ok(()) => announce(copy),
         Err(Unsent::TooLarge(_)) => {
@@ -119,7 +119,7 @@ fn conclude(db: &Db, copy: &Copy, sent: Result<(), Unsent>) -> Result<(), String
 }
 
 /// A dead letter is logged where it is kept.
-fn announce(copy: &Copy) {
+fn announce(copy: &Outbound) {
     if copy.fate == Fate::Retry {
         log::warn!("retrying {}", Label::of(&copy.message));
     }
@@ -141,12 +141,12 @@ impl Reporter {
         self.backoff.reset();
     }
 
-    fn report_all(&mut self, batch: Vec<Copy>, result: Result<(), db::Error>) {
+    fn report_all(&mut self, batch: Vec<Outbound>, result: Result<(), db::Error>) {
         let results = vec![result.map_err(|error| error.to_string()); batch.len()];
         self.report(batch, results);
     }
 
-    fn report(&mut self, batch: Vec<Copy>, results: Vec<Result<(), String>>) {
+    fn report(&mut self, batch: Vec<Outbound>, results: Vec<Result<(), String>>) {
         match results.iter().find_map(|result| result.as_ref().err()) {
             Some(cause) => {
                 self.outage.report(cause);
