@@ -1,5 +1,7 @@
 //! The ledger: a claim before the first PUT, and a receipt with the URL after it.
-//! The SQL of both is in `migrations/`.
+//!
+//! The SQL of both is in `migrations/`. A batch calls it with `unnest` in the select list, which
+//! walks the arrays in step and in order, and is the cheapest form to plan.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -55,9 +57,8 @@ impl Request for Claim {
     fn run(tx: &mut Tx, batch: &[Self], _: Shape) -> Result<Vec<Claimed>, Error> {
         let asked = Instant::now();
         let rows = tx.query(
-            "SELECT claim.* FROM unnest($1, $2, $3, $4, $5, $6, $7)
-                 WITH ORDINALITY AS m (id, username, key, md5, size, compared, lease, place),
-             identity_uploader_claim(id, username, key, md5, size, compared, lease) claim ORDER BY place",
+            "SELECT (claim).* FROM (SELECT identity_uploader_claim(
+                 unnest($1), unnest($2), unnest($3), unnest($4), unnest($5), unnest($6), unnest($7)) AS claim) claims",
             &[
                 &column(batch, |claim| &*claim.material.certify_id),
                 &column(batch, |claim| storable(&claim.material.username)),
@@ -136,10 +137,8 @@ impl Request for Arc<Receipt> {
     fn run(tx: &mut Tx, batch: &[Self], shape: Shape) -> Result<Vec<Recorded>, Error> {
         // Arrays of arrays must be of one length, so names travel joined. None holds a comma.
         let rows = tx.query(
-            "SELECT identity_uploader_record(
-                 id, md5, url, string_to_array(stores, ','), string_to_array(owed_to, ','), owed_after, $7)
-             FROM unnest($1, $2, $3, $4, $5, $6) WITH ORDINALITY AS m (id, md5, url, stores, owed_to, owed_after, place)
-             ORDER BY place",
+            "SELECT identity_uploader_record(unnest($1), unnest($2), unnest($3),
+                 string_to_array(unnest($4), ','), string_to_array(unnest($5), ','), unnest($6), $7)",
             &[
                 &column(batch, |receipt| &*receipt.certify_id),
                 &column(batch, |receipt| &receipt.md5[..]),

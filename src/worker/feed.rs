@@ -1,6 +1,6 @@
 //! What the pool's threads draw from: deliveries that a thread of their own has made ready.
 //!
-//! That thread works only when the pool has run out. So a backlog gathers into groups, which are
+//! That thread works only when the pool is running out. So a backlog gathers into groups, which are
 //! far cheaper to digest and to claim, and a lone message never waits for company.
 
 use std::sync::Arc;
@@ -34,6 +34,8 @@ pub struct Feed {
     /// Held while a group is in neither queue.
     in_hand: Mutex<()>,
     ready: Queue<Ready>,
+    /// The next group is begun this early, so that its claims are in by the time it is needed.
+    low_mark: usize,
     bell: Arc<Mailbox<()>>,
 }
 
@@ -43,6 +45,7 @@ impl Feed {
             delivered: Queue::new(),
             in_hand: Mutex::new(()),
             ready: Queue::new(),
+            low_mark: config.threads / 8,
             bell: Mailbox::new(),
         });
         let (shared, config, pipeline) = (feed.clone(), config.clone(), pipeline.clone());
@@ -68,7 +71,7 @@ impl Feed {
     }
 
     fn group_is_due(&self) -> bool {
-        self.ready.is_empty() && !self.delivered.is_empty()
+        self.ready.len() <= self.low_mark && self.delivered.len() > 0
     }
 
     fn wake_if_due(&self) {

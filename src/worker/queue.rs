@@ -22,8 +22,8 @@ impl<T> Queue<T> {
         self.receiver.try_iter()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.receiver.is_empty()
+    pub fn len(&self) -> usize {
+        self.receiver.len()
     }
 
     /// Waits for an item. A plain `recv` would spin and yield first; a select parks at once.
