@@ -96,6 +96,8 @@ impl Runner {
             Ok(all) => self.accept::<R>(all, answers),
             Err(_) => {
                 self.db.probe().map_err(|error| Error::Unavailable(error.to_string()))?;
+                // If this is refused, the halves find their rows locked, and wait.
+                let _ = self.db.connections.cancel_overdue();
                 self.run_halves(requests, answers)?;
             }
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use postgres::{CancelToken, Client};
+use postgres::Client;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
@@ -18,18 +18,7 @@ use crate::support::tls::Trust;
 
 pub struct Connection {
     pub client: Client,
-    pub canceller: Arc<Canceller>,
     pub opened: Instant,
-}
-
-pub struct Canceller(CancelToken, MakeRustlsConnect);
-
-impl Canceller {
-    /// Asks the server to end the statement that the connection is running.
-    pub fn cancel(&self) {
-        // If the server cannot be asked, the probe finds an outage.
-        let _ = self.0.cancel_query(self.1.clone());
-    }
 }
 
 pub fn connect(settings: &DatabaseConfig, trust: &Trust) -> Result<Connection, Error> {
@@ -56,16 +45,11 @@ pub fn connect(settings: &DatabaseConfig, trust: &Trust) -> Result<Connection, E
         .keepalives_idle(KEEPALIVE)
         .keepalives_interval(KEEPALIVE / 2)
         .tcp_user_timeout(KEEPALIVE * 2);
-    let tls = MakeRustlsConnect::new(tls);
-    let client = config.connect(tls.clone()).map_err(|error| match error.into() {
+    let client = config.connect(MakeRustlsConnect::new(tls)).map_err(|error| match error.into() {
         Error::Refused(cause) => Error::Unavailable(cause),
         error => error,
     })?;
-    Ok(Connection {
-        canceller: Arc::new(Canceller(client.cancel_token(), tls)),
-        client,
-        opened: Instant::now(),
-    })
+    Ok(Connection { client, opened: Instant::now() })
 }
 
 /// `sslmode=verify-ca`: the chain is verified in full, and only a wrong name is forgiven.

@@ -23,8 +23,6 @@ pub struct Connections {
     server: Arc<Server>,
     /// Nothing in the client bounds a frozen server, so each connection has a thread to be left on.
     lanes: Lanes<Option<Connection>>,
-    /// Asking for a cancel can hang as well.
-    cancels: Lanes<()>,
 }
 
 struct Server {
@@ -50,11 +48,7 @@ impl Connections {
             begin,
             last_failure: Mutex::new(Instant::now()),
         };
-        Self {
-            server: Arc::new(server),
-            lanes: Lanes::new("postgres", MAX_CONNECTIONS),
-            cancels: Lanes::new("cancel", 2),
-        }
+        Self { server: Arc::new(server), lanes: Lanes::new("postgres", MAX_CONNECTIONS) }
     }
 
     /// Runs `work` in a transaction, and commits it unless it fails or runs out of time.
@@ -63,23 +57,23 @@ impl Connections {
     }
 
     /// Runs one statement that is harmless to repeat, in one round trip instead of three.
-    /// That leaves no room to give the server a time limit, so it is cancelled when overdue.
+    /// That leaves no room to give the server a time limit: see [`Self::cancel_overdue`].
     pub fn statement<T: Send + 'static>(&self, work: impl Work<T>) -> Result<T, Error> {
-        let running = Arc::new(Mutex::new(None));
-        let slot = running.clone();
-        let result = self.run(move |server, kept, deadline| {
-            let connection = server.connection(kept)?;
-            *slot.lock() = Some(connection.canceller.clone());
+        self.run(move |server, kept, deadline| {
+            let client = &mut server.connection(kept)?.client;
             // Past the deadline, no one is left to cancel it.
-            let result = in_time(deadline).and_then(|()| work(&mut Tx(&mut connection.client)));
-            *slot.lock() = None;
-            result
-        });
-        if let Some(canceller) = running.lock().take() {
-            // The missed deadline has retired that connection, so a late cancel hits nothing else.
-            let _ = self.cancels.start(Instant::now(), move |()| canceller.cancel());
-        }
-        result
+            in_time(deadline).and_then(|()| work(&mut Tx(client)))
+        })
+    }
+
+    /// Ends this role's claims and receipts that hang on the server, and frees their locks.
+    /// It asks in SQL, since the client's own cancel request brings PgBouncer 1.18 down.
+    pub fn cancel_overdue(&self) -> Result<(), Error> {
+        let sql = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity
+                   WHERE usename = session_user AND datname = current_database() AND state = 'active'
+                     AND query ~ 'identity_uploader_(claim|record)' AND query_start < now() - $1 * interval '1 s'";
+        let seconds = self.timeout().as_secs_f64() / 2.0;
+        self.transaction(move |tx: &mut Tx| tx.query(sql, &[&seconds]).map(drop))
     }
 
     /// Every connection hangs, and only a new process can close them.
