@@ -67,7 +67,7 @@ impl Connections {
     }
 
     /// Ends this role's claims and receipts that hang on the server, and frees their locks.
-    /// It asks in SQL, since the client's own cancel request brings PgBouncer 1.18 down.
+    /// It asks in SQL, since the client's own cancel request does not work through PgBouncer 1.18.
     pub fn cancel_overdue(&self) -> Result<(), Error> {
         let sql = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity
                    WHERE usename = session_user AND datname = current_database() AND state = 'active'
