@@ -18,6 +18,7 @@ mod verify;
 
 use std::path::PathBuf;
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 use serde_json::json;
 
@@ -109,6 +110,9 @@ enum Command {
     /// Print a shell's completion script
     #[command(after_help = example!("completions bash > /etc/bash_completion.d/identity-uploader"))]
     Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command into a folder
+    #[command(after_help = example!("man /usr/local/share/man/man1"))]
+    Man { folder: PathBuf },
 }
 
 impl Command {
@@ -168,5 +172,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<Exit> {
             clap_complete::generate(shell, &mut Arguments::command(), env!("CARGO_PKG_NAME"), &mut script);
             out.bytes(&script).map(|()| Exit::Success)
         }
+        Command::Man { folder } => clap_mangen::generate_to(Arguments::command(), &folder)
+            .with_context(|| format!("cannot write into {}", folder.display()))
+            .map(|()| Exit::Success),
     }
 }
