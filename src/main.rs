@@ -30,7 +30,8 @@ fn main() {
         Ok(cli::Exit::Success) => 0,
         Ok(cli::Exit::Problems) => 1,
         Err(error) => {
-            log::error!("{}", support::text::printable(&format!("{error:#}")));
+            let lines = error.downcast_ref().map_or_else(|| vec![format!("{error:#}")], config::Error::lines);
+            lines.iter().for_each(|line| log::error!("{line}"));
             if needs_a_person(&error) { 2 } else { 1 }
         }
     })
@@ -39,6 +40,7 @@ fn main() {
 /// Supervisors do not restart on exit 2, since a restart cannot fix these.
 fn needs_a_person(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(broker::Error::Mismatch(_)))
+        || matches!(error.downcast_ref(), Some(db::Error::WrongKey(_)))
         || error.is::<config::Error>()
         || error.is::<cli::Usage>()
         || error.is::<worker::process::TooFewFiles>()

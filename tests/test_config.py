@@ -52,7 +52,7 @@ def migrate(binary, tmp_path, text, command="migrate"):
             "cannot read none",
         ),
         ('secret_key = "hunter2"', "", "store[0].secret_key", "add this key"),
-        ('bucket = "b"', "", "store[0]", "add the key `bucket`"),
+        ('bucket = "b"', "", "store[0].bucket", "add this key"),
         ("[[store]]", "[store]", "store", "[[store]]"),
         ("http://127.0.0.1:1", "http://s3.invalid", "store[0].endpoint", "allow_http = true"),
         ('kind = "s3"', 'kind = "cos"\nregion = "r"', "store[0].bucket", "APPID"),
@@ -65,16 +65,32 @@ def test_a_mistake_is_named_with_its_fix(binary, tmp_path, old, new, key, hint):
     assert "hunter2" not in error and "2077" not in error.split("]", 1)[1]
 
 
+def test_all_mistakes_are_reported_at_once_and_none_twice(binary, tmp_path):
+    text = "[worker]\nthread = 4\nthreads = 0\n[log]\nlevel = 'loud'\n" + GOOD + "[[store]]\nname = 'b'\nkind = 'cos'"
+    status, error = migrate(binary, tmp_path, text.replace("amqp://", "${UNSET}").replace('"k"', "1"), "status")
+    assert status == 2
+    assert sorted(line.split("my.toml: ")[1].split()[0].strip(":") for line in error.splitlines()) == [
+        *("log.level", "rabbitmq.url", "store[0].access_key"),
+        *(f"store[1].{key}" for key in ("access_key", "bucket", "region", "secret_key")),
+        *("worker.thread", "worker.threads"),
+    ]
+
+
 def test_a_file_saved_on_windows_reads_the_same(binary, tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "PORT", "1")
     status, error = migrate(binary, tmp_path, "\ufeff" + GOOD.replace("\n", "\r\n").replace(":1/", ":${PORT}/"))
     assert status == 1 and "Connection refused" in error
 
 
-def test_words_can_come_from_the_environment_too(binary, tmp_path, monkeypatch):
+def test_words_and_numbers_can_come_from_the_environment_too(binary, tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "TYPE", "quorum")
-    status, error = migrate(binary, tmp_path, GOOD.replace("[rabbitmq]", '[rabbitmq]\nqueue_type = "${TYPE}"'))
-    assert status == 1 and "Connection refused" in error
+    text = GOOD.replace("[rabbitmq]", '[worker]\nthreads = "${THREADS}"\n[rabbitmq]\nqueue_type = "${TYPE}"')
+    monkeypatch.setitem(os.environ, "THREADS", "7")
+    result = migrate(binary, tmp_path, text, "status")
+    assert result[0] == 1 and "my.toml" not in result[1]
+    monkeypatch.setitem(os.environ, "THREADS", "5000")
+    assert "worker.threads (line 3): write a whole number" in migrate(binary, tmp_path, text)[1]
+    assert "in quotes" in migrate(binary, tmp_path, text.replace('"${THREADS}"', "${THREADS}"))[1]
 
 
 def test_a_missing_file_is_named(binary, tmp_path):
@@ -83,7 +99,7 @@ def test_a_missing_file_is_named(binary, tmp_path):
 
 
 COMMANDS = "run,check,status,show,fetch,link,export,audit,verify,erase,expire,retire"
-COMMANDS += ",publish,migrate,completions,dlq,backlog,outbox"
+COMMANDS += ",init,list,keygen,reencrypt,man,publish,migrate,completions,dlq,backlog,outbox"
 SUBCOMMANDS = "dlq list,dlq show,dlq replay,dlq discard,backlog park,backlog process,backlog release,outbox adopt"
 
 

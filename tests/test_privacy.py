@@ -156,7 +156,7 @@ def test_an_export_leaves_out_what_may_be_someone_elses_and_what_was_erased_sinc
     world.wait_for_dead()
     worker.stop()
 
-    for name, files, failed in (("li", [], ["stored", "dead"]), ("wang", ["c1"], ["stored"])):
+    for name, files, failed in (("li", [], ["stored", "dead"]), ("wang", ["c1"], ["stored", "dead"])):
         (manifest,) = world.json("export", "--username", name, "--out", name, status=1)
         assert [[each["certify_id"] for each in manifest[part]] for part in ("files", "failed")] == [files, failed]
     world.run("erase", "--certify-id", "c1", "--yes")

@@ -29,6 +29,7 @@ const SLOW_DELIVERY: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct Tag {
     number: u64,
+    pub arrived: Instant,
     _memory: Arc<Reservation>,
 }
 
@@ -179,11 +180,12 @@ impl Subscription<'_> {
         let envelope = properties::envelope(&std::mem::take(&mut delivery.properties));
         let message = Message { body: body.unwrap_or_default(), envelope };
         let (number, redelivered) = (delivery.delivery_tag(), delivery.redelivered);
-        let tag = memory.map(|memory| Tag { number, _memory: memory.into() });
+        let arrived = Instant::now();
+        let tag = memory.map(|memory| Tag { number, arrived, _memory: memory.into() });
         let if_redelivered =
             tag.as_ref().filter(|_| redelivered).map(|tag| Box::new((tag.clone(), message.clone())));
-        (self.last_heard, self.latest_was_new) = (Instant::now(), !redelivered);
-        self.unacked.insert(number, Unacked { delivery, arrived: self.last_heard, if_redelivered });
+        (self.last_heard, self.latest_was_new) = (arrived, !redelivered);
+        self.unacked.insert(number, Unacked { delivery, arrived, if_redelivered });
         Some(Box::new(Received { tag: tag?, message, redelivered, counted }))
     }
 
@@ -232,8 +234,7 @@ impl Subscription<'_> {
                 .publish_to_queue(self.queue, &Vec::from_iter(batch.iter().map(|(_, message)| message)));
             if let Some(Err(cause)) = results.iter().find(|result| result.is_err()) {
                 log::warn!(
-                    "cannot put deliveries back at the end of their queue cause={:?}",
-                    cause.to_string()
+                    cause:%; "cannot put deliveries back at the end of their queue"
                 );
             }
             let mut confirmed = Vec::new();
@@ -267,7 +268,8 @@ impl Subscription<'_> {
         self.bodies.arriving_for().is_some()
     }
 
-    fn held(&self) -> usize {
+    /// How many deliveries have begun to arrive, and are not acked.
+    pub fn held(&self) -> usize {
         self.unacked.len() + self.bodies.count()
     }
 

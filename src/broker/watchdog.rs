@@ -85,7 +85,7 @@ impl Watchdog {
             (&mut *self.state.lock(), Instant::now());
         for notice in notices.iter().flat_map(Receiver::try_iter) {
             match &notice {
-                Notice::Blocked(cause) => log::warn!("RabbitMQ blocks publishing cause={cause:?}"),
+                Notice::Blocked(cause) => log::warn!(cause:%; "RabbitMQ blocks publishing"),
                 Notice::Unblocked => log::info!("RabbitMQ allows publishing again"),
             }
             alarm.0.store(matches!(notice, Notice::Blocked(_)), Relaxed);

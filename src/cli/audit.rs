@@ -31,6 +31,18 @@ impl Reasons {
 }
 
 #[derive(clap::Args)]
+pub struct Consent {
+    /// Show what it would do, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Do not ask
+    #[arg(long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub reasons: Reasons,
+}
+
+#[derive(clap::Args)]
 pub struct Arguments {
     /// Only this person's material, even if they were erased
     #[arg(long, value_name = "NAME")]

@@ -6,7 +6,7 @@ use anyhow::bail;
 use serde_json::json;
 use strum::VariantNames;
 
-use super::audit::Reasons;
+use super::audit::{Consent, Reasons};
 use super::exit::{Exit, Usage};
 use super::help::example;
 use super::moment;
@@ -76,14 +76,8 @@ pub struct Choice {
     /// Every dead letter
     #[arg(long, conflicts_with = "ids")]
     all: bool,
-    /// List them, and change nothing
-    #[arg(long)]
-    dry_run: bool,
-    /// Do not ask
-    #[arg(long)]
-    yes: bool,
     #[command(flatten)]
-    reasons: Reasons,
+    consent: Consent,
 }
 
 impl Filters {
@@ -106,7 +100,7 @@ impl Choice {
     fn confirm(&self, chosen: &DeadLetters, question: &str) -> anyhow::Result<()> {
         output::confirm(
             &format!("Dead letters chosen: {}. {question}", chosen.count()),
-            self.yes || chosen.count() == 0,
+            self.consent.yes || chosen.count() == 0,
         )
     }
 }
@@ -116,14 +110,14 @@ pub fn run(config: &Config, out: &mut Output, command: Command) -> anyhow::Resul
         Command::List(filters) => list(out, DeadLetters::select(config, filters.with_ids(Vec::new()))?)?,
         Command::Show { id, body: true, reasons } => out.bytes(&dlq::body(config, &reasons.caller(), id)?)?,
         Command::Show { id, .. } => out.record(&dlq::show(config, id)?)?,
-        Command::Replay { choice, .. } | Command::Discard(choice) if choice.dry_run => {
+        Command::Replay { choice, .. } | Command::Discard(choice) if choice.consent.dry_run => {
             list(out, choice.select(config)?)?
         }
         Command::Replay { choice, rate, replace } => {
             let chosen = choice.select(config)?;
             if replace {
                 choice.confirm(&chosen, "Overwrite any stored material that conflicts with them?")?;
-                chosen.take_over_ids(config, &choice.reasons.caller())?;
+                chosen.take_over_ids(config, &choice.consent.reasons.caller())?;
             }
             let sent = chosen.replay(config, rate.pace(), &progress::bar())?;
             out.partial(&sent.tally, sent.stopped_by)?;
@@ -132,7 +126,7 @@ pub fn run(config: &Config, out: &mut Output, command: Command) -> anyhow::Resul
         Command::Discard(choice) => {
             let chosen = choice.select(config)?;
             choice.confirm(&chosen, "Their material may exist nowhere else. Delete them for good?")?;
-            let discarded = chosen.discard(&choice.reasons.caller(), &progress::bar())?;
+            let discarded = chosen.discard(&choice.consent.reasons.caller(), &progress::bar())?;
             out.record(&json!({ "discarded": discarded }))?;
         }
     }

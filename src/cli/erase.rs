@@ -3,13 +3,14 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use super::audit::Reasons;
+use super::audit::Consent;
 use super::exit::{Exit, Usage};
 use super::output::{self, Output};
 use super::progress;
 use crate::config::Config;
 use crate::ops::erase::receipt::Preview;
-use crate::ops::erase::{Erasure, Subject, subjects};
+use crate::ops::erase::{Erasure, Subject};
+use crate::ops::search::subjects;
 
 /// The question lists no more ids than this.
 const IDS_SHOWN: usize = 20;
@@ -27,18 +28,12 @@ pub struct Arguments {
     /// A file with one username or id a line
     #[arg(long, value_name = "FILE", group = "whose")]
     from: Option<PathBuf>,
-    /// Show what it finds, and delete nothing
-    #[arg(long)]
-    dry_run: bool,
-    /// Do not ask
-    #[arg(long)]
-    yes: bool,
     #[command(flatten)]
-    reasons: Reasons,
+    consent: Consent,
 }
 
 pub fn run(config: &Config, out: &mut Output, arguments: Arguments) -> anyhow::Result<Exit> {
-    let Arguments { username, certify_id, from, dry_run, yes, reasons } = arguments;
+    let Arguments { username, certify_id, from, consent: Consent { dry_run, yes, reasons } } = arguments;
     let list = from.as_deref().map(read_list).transpose()?;
     let subject = username.map(Subject::Person).or(certify_id.map(Subject::Verification)).or(list);
     let erasure = Erasure::plan(config, subject.expect("clap requires one"))?;

@@ -3,26 +3,14 @@
 use anyhow::bail;
 use serde_json::json;
 
-use super::audit::Reasons;
+use super::audit::Consent;
 use super::exit::{Exit, Usage};
 use super::output::{self, Output};
 use super::progress;
 use crate::config::Config;
 use crate::ops::expire::{Due, Expiry};
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// List what is due, and delete nothing
-    #[arg(long)]
-    dry_run: bool,
-    /// Do not ask
-    #[arg(long)]
-    yes: bool,
-    #[command(flatten)]
-    reasons: Reasons,
-}
-
-pub fn run(config: &Config, out: &mut Output, arguments: Arguments) -> anyhow::Result<Exit> {
+pub fn run(config: &Config, out: &mut Output, consent: Consent) -> anyhow::Result<Exit> {
     if config.retention.material.or(config.retention.dead_letters).is_none() {
         bail!(Usage(
             "nothing expires until retention.material_days or retention.dead_letter_days is set".into()
@@ -35,7 +23,7 @@ pub fn run(config: &Config, out: &mut Output, arguments: Arguments) -> anyhow::R
             "{age_unknown} verifications have no known age, and are left; name a time column in table.created_at_column, and fill it"
         );
     }
-    if arguments.dry_run {
+    if consent.dry_run {
         out.pages(
             expiry
                 .pages()
@@ -46,7 +34,7 @@ pub fn run(config: &Config, out: &mut Output, arguments: Arguments) -> anyhow::R
     let question = format!(
         "Due verifications: {verifications}; due dead letters: {dead_letters}. Delete them for good?"
     );
-    output::confirm(&question, arguments.yes || verifications + dead_letters == 0)?;
-    let expired = expiry.carry_out(&arguments.reasons.caller(), &progress::bar())?;
+    output::confirm(&question, consent.yes || verifications + dead_letters == 0)?;
+    let expired = expiry.carry_out(&consent.reasons.caller(), &progress::bar())?;
     out.record(&expired).map(|()| Exit::problems_if(expired.remaining_count + expired.age_unknown > 0))
 }

@@ -3,10 +3,12 @@
 mod audit;
 mod backlog;
 mod dlq;
+mod encryption;
 mod erase;
 mod exit;
 mod expire;
 mod help;
+mod list;
 mod material;
 mod moment;
 mod outbox;
@@ -16,7 +18,7 @@ mod publish;
 mod retire;
 mod verify;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -25,9 +27,10 @@ use serde_json::json;
 pub use self::exit::{Exit, Usage};
 use self::help::example;
 use self::output::Output;
-use crate::config::Config;
+use crate::config::{self, Config, LogFormat};
 use crate::db::table::Table;
 use crate::ledger::{self, schema};
+use crate::observe::logger;
 use crate::ops::{check, show, status};
 use crate::worker;
 
@@ -61,6 +64,9 @@ enum Command {
     /// Say whether the worker is keeping up, and what is stuck
     #[command(after_help = example!("status --json"))]
     Status,
+    /// List verifications, with what has become of each
+    #[command(after_help = example!("list --state missing,dead --since 1d"))]
+    List(list::Arguments),
     /// Say where a verification's material is, and what happened to it
     #[command(after_help = example!("show 2109b5e671aa3ff2eb4851816c65828f"))]
     Show { certify_id: String },
@@ -87,7 +93,13 @@ enum Command {
     Erase(erase::Arguments),
     /// Delete what is older than the periods under [retention]
     #[command(after_help = example!("expire --dry-run"))]
-    Expire(expire::Arguments),
+    Expire(audit::Consent),
+    /// Make a key for [encryption], and print its public key
+    #[command(after_help = example!("keygen /etc/identity-uploader/secrets/age.key"))]
+    Keygen(encryption::Keygen),
+    /// Encrypt existing objects and held messages with the keys that are configured now
+    #[command(after_help = example!("reencrypt --yes"))]
+    Reencrypt(encryption::Reencrypt),
     /// Declare that a store which is no longer configured holds no copies
     #[command(after_help = example!("retire old-cos"))]
     Retire(retire::Arguments),
@@ -128,10 +140,18 @@ impl Command {
     }
 }
 
+fn load(path: &Path, with_broker: bool) -> Result<Config, config::Error> {
+    let result = if with_broker { Config::load(path) } else { Config::load_without_broker(path) };
+    logger::use_json(
+        result.as_ref().map_or_else(|error| error.log_format, |config| config.log_format) == LogFormat::Json,
+    );
+    result.inspect(|config| log::set_max_level(config.log_level))
+}
+
 pub fn run(arguments: Arguments) -> anyhow::Result<Exit> {
     let out = &mut Output::new(arguments.json);
-    let load = if arguments.command.uses_the_broker() { Config::load } else { Config::load_without_broker };
-    let config = || load(&arguments.config).inspect(|config| log::set_max_level(config.log_level));
+    let uses_the_broker = arguments.command.uses_the_broker();
+    let config = || load(&arguments.config, uses_the_broker);
     match arguments.command {
         Command::Run => worker::run(&config()?).map(|()| Exit::Success),
         Command::Check => {
@@ -143,8 +163,10 @@ pub fn run(arguments: Arguments) -> anyhow::Result<Exit> {
             out.record(&status).map(|()| Exit::problems_if(!status.is_well()))
         }
         Command::Show { certify_id } => {
-            out.record(&show::show(&config()?, &certify_id)?).map(|()| Exit::Success)
+            let shown = show::show(&config()?, &certify_id)?;
+            out.record(&shown).map(|()| Exit::problems_if(shown.lacks_material))
         }
+        Command::List(arguments) => list::run(&config()?, out, arguments),
         Command::Fetch(arguments) => material::fetch(&config()?, out, arguments),
         Command::Link(arguments) => material::link(&config()?, out, arguments),
         Command::Export(arguments) => material::export(&config()?, out, arguments),
@@ -153,6 +175,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<Exit> {
         Command::Verify(arguments) => verify::run(&config()?, out, arguments),
         Command::Erase(arguments) => erase::run(&config()?, out, arguments),
         Command::Expire(arguments) => expire::run(&config()?, out, arguments),
+        Command::Keygen(arguments) => encryption::keygen(out, &arguments),
+        Command::Reencrypt(arguments) => encryption::reencrypt(&config()?, out, &arguments),
         Command::Retire(arguments) => retire::run(&config()?, out, &arguments),
         Command::Publish(arguments) => publish::run(&config()?, out, &arguments),
         Command::Outbox(command) => outbox::run(&config()?, out, &command),

@@ -15,7 +15,7 @@ pub struct Output {
     json: bool,
     table: Table,
     /// The reader has gone. That is no error: work goes on, and the exit status stays true.
-    closed: bool,
+    pub closed: bool,
 }
 
 impl Output {

@@ -12,7 +12,7 @@ use crate::ops::publish;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// One JSON message, or JSON Lines [default: standard input]
+    /// One JSON message, a JSON array of them, or JSON Lines [default: standard input]
     file: Option<PathBuf>,
     #[command(flatten)]
     rate: Rate,

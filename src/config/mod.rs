@@ -1,12 +1,17 @@
 //! The configuration: read once, and validated into types that cannot be wrong.
 
+mod address;
 pub mod amqp_url;
+mod broker;
+mod encryption;
 mod file;
+mod parse;
 pub mod postgres_url;
 mod problem;
 mod secret;
 pub mod store;
 pub mod table;
+mod values;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
@@ -14,16 +19,18 @@ use std::time::Duration;
 
 use log::LevelFilter;
 
-use self::amqp_url::AmqpUrl;
-pub use self::file::QueueType;
-use self::file::{Expanded, File};
+pub use self::broker::{BrokerConfig, Route};
+use self::file::File;
+pub use self::file::{LogFormat, QueueType};
 use self::postgres_url::PostgresUrl;
-use self::problem::Problem;
+use self::problem::{Problem, Problems};
 pub use self::secret::Secret;
 use self::store::StoreConfig;
 use self::table::TableConfig;
+use self::values::Expanded;
 use crate::flow::memory::Memory;
 use crate::message::key::Prefix;
+use crate::message::keyring::Keyring;
 use crate::message::material::Rules;
 use crate::support::tls::Trust;
 
@@ -32,6 +39,7 @@ pub struct Config {
     pub threads: usize,
     pub max_message_bytes: usize,
     pub key_prefix: Prefix,
+    pub keyring: Keyring,
     pub memory: Memory,
     pub shutdown_grace: Duration,
     pub max_retries: i32,
@@ -45,26 +53,7 @@ pub struct Config {
     pub trust: Trust,
     pub listen: Option<SocketAddr>,
     pub log_level: LevelFilter,
-}
-
-#[derive(Clone)]
-pub struct BrokerConfig {
-    pub urls: Secret,
-    pub queue_type: QueueType,
-    pub delivery_limit: i32,
-    pub declare: bool,
-    pub retry_delay: Duration,
-    pub exchange: String,
-    pub main: Route,
-    pub retry: Route,
-    pub dead: Route,
-}
-
-/// A queue, and the key that binds it to the exchange.
-#[derive(Clone)]
-pub struct Route {
-    pub queue: String,
-    pub key: String,
+    pub log_format: LogFormat,
 }
 
 #[derive(Clone)]
@@ -95,10 +84,19 @@ pub struct Retention {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{}: {problem}", file.display())]
+#[error("{}", self.lines().join("; "))]
 pub struct Error {
     file: PathBuf,
-    problem: Problem,
+    problems: Problems,
+    /// Even this error is to be logged in the format that the file asks for.
+    pub log_format: LogFormat,
+}
+
+impl Error {
+    /// One for each mistake.
+    pub fn lines(&self) -> Vec<String> {
+        self.problems.0.iter().map(|problem| format!("{}: {problem}", self.file.display())).collect()
+    }
 }
 
 impl Config {
@@ -112,10 +110,11 @@ impl Config {
     }
 
     fn load_with(path: &Path, has_broker: bool) -> Result<Self, Error> {
-        read(path)
-            .and_then(|text| file::parse(&text, |section| has_broker || section != "rabbitmq"))
-            .and_then(|file| Self::resolve(file, path.parent().unwrap_or(path), has_broker))
-            .map_err(|problem| Error { file: path.into(), problem })
+        read(
+            path,
+            |section| has_broker || section != "rabbitmq",
+            |file, problems| Self::resolve(file, path.parent().unwrap_or(path), has_broker, problems),
+        )
     }
 
     /// Reads `[table]` alone. Without a file, the names are the usual ones.
@@ -123,10 +122,11 @@ impl Config {
         if !path.exists() {
             return Ok(TableConfig::default());
         }
-        read(path)
-            .and_then(|text| file::parse(&text, |section| section == "table"))
-            .and_then(|File { table, .. }| TableConfig::resolve(table))
-            .map_err(|problem| Error { file: path.into(), problem })
+        read(
+            path,
+            |section| section == "table",
+            |file, problems| Some(TableConfig::resolve(file.table, problems)),
+        )
     }
 
     /// The most deliveries held at once. The half beyond `threads` keeps them busy while acks travel.
@@ -138,35 +138,42 @@ impl Config {
         Rules { max_bytes: self.max_message_bytes, key_prefix: self.key_prefix.clone() }
     }
 
-    /// Relative paths in the file start at `dir`.
-    fn resolve(mut file: File, dir: &Path, has_broker: bool) -> Result<Self, Problem> {
-        let mut trust = Trust::system();
-        if let Some(Expanded(path)) = file.tls.ca_file {
-            trust = trust.with_file(&dir.join(path)).map_err(|hint| Problem::new("tls.ca_file", hint))?;
-        }
-        let listen = file.http.listen.map(|Expanded(address)| {
-            let address = address.to_socket_addrs().ok().and_then(|mut found| found.next());
-            address.ok_or_else(|| {
-                Problem::new("http.listen", "write an address and a port, such as 127.0.0.1:9464")
-            })
+    /// Relative paths in the file start at `dir`. Where a key is wrong, its default serves to check the rest.
+    fn resolve(mut file: File, dir: &Path, has_broker: bool, problems: &mut Problems) -> Option<Self> {
+        let trust = Trust::system();
+        let with_file = |Expanded(path)| {
+            trust.with_file(&dir.join(path)).map_err(|hint| Problem::new("tls.ca_file", hint))
+        };
+        let trust = file.tls.ca_file.map(with_file).and_then(|result| problems.note(result)).unwrap_or(trust);
+        let listen = file.http.listen.and_then(|Expanded(address)| problems.note(listen(&address)));
+        let log_level = file.log.level.and_then(|Expanded(level)| {
+            problems.note(
+                level
+                    .parse()
+                    .map_err(|_| Problem::new("log.level", "write error, warn, info, debug or trace")),
+            )
         });
-        let log_level = file.log.level.map_or(Ok(LevelFilter::Info), |Expanded(level)| level.parse());
-        let key_prefix =
-            file.upload.key_prefix.map_or_else(|| Ok(Prefix::default()), |text| Prefix::parse(&text.0));
-        let key_prefix = key_prefix.map_err(|hint| Problem::new("upload.key_prefix", hint))?;
-        let urls =
-            if has_broker { broker_urls(&mut file.rabbitmq, dir)? } else { Secret::Value(String::new()) };
-        Ok(Self {
+        let key_prefix = file.upload.key_prefix.and_then(|Expanded(text)| {
+            problems.note(Prefix::parse(&text).map_err(|hint| Problem::new("upload.key_prefix", hint)))
+        });
+        let key_prefix = key_prefix.unwrap_or_default();
+        let keyring = problems.note(encryption::resolve(file.encryption, dir)).unwrap_or_default();
+        let memory = problems.note(memory(&file.worker, file.store.len(), &keyring));
+        let urls = has_broker.then(|| problems.note(broker::urls(&mut file.rabbitmq, dir))).flatten();
+        let urls = urls.unwrap_or(Secret::Value(String::new()));
+        let database = problems.note(database(file.postgres, &trust, dir));
+        Some(Self {
+            broker: BrokerConfig::resolve(file.rabbitmq, urls, millis(file.retry.delay_ms.0), problems),
+            table: TableConfig::resolve(file.table, problems),
+            stores: stores(file.store, &key_prefix, &keyring, dir, problems),
+            database: database?,
+            memory: memory?,
             threads: file.worker.threads.0 as usize,
             max_message_bytes: file.worker.max_message_bytes.0 as usize,
-            memory: memory(&file.worker, file.store.len())?,
             shutdown_grace: millis(file.worker.shutdown_grace_ms.0),
             max_retries: file.retry.max_retries.0 as i32,
-            broker: broker(file.rabbitmq, urls, millis(file.retry.delay_ms.0))?,
-            database: database(file.postgres, &trust, dir)?,
-            table: TableConfig::resolve(file.table)?,
-            stores: stores(file.store, &key_prefix, dir)?,
             key_prefix,
+            keyring,
             upload: UploadConfig {
                 timeout: millis(file.upload.timeout_ms.0),
                 max_failures: file.upload.max_failures.0,
@@ -182,16 +189,31 @@ impl Config {
                 dead_letters: file.retention.dead_letter_days.map(|count| days(count.0)),
             },
             trust,
-            listen: listen.transpose()?,
-            log_level: log_level
-                .map_err(|_| Problem::new("log.level", "write error, warn, info, debug or trace"))?,
+            listen,
+            log_level: log_level.unwrap_or(LevelFilter::Info),
+            log_format: file.log.format.0,
         })
     }
 }
 
-fn read(path: &Path) -> Result<String, Problem> {
-    std::fs::read_to_string(path)
-        .map_err(|error| Problem::new(error.to_string(), "name a readable UTF-8 file with --config"))
+fn read<T>(
+    path: &Path,
+    wanted: impl Fn(&str) -> bool,
+    resolve: impl FnOnce(File, &mut Problems) -> Option<T>,
+) -> Result<T, Error> {
+    let mut problems = Problems::default();
+    let text = std::fs::read_to_string(path).map_err(|error| {
+        Problem::new(error.to_string(), "name a readable UTF-8 file with --config, or make one with `init`")
+    });
+    let file = problems.note(text).and_then(|text| parse::parse(&text, wanted, &mut problems));
+    let log_format = file.as_ref().map(|file| file.log.format.0).unwrap_or_default();
+    let value = file.and_then(|file| resolve(file, &mut problems));
+    value.filter(|_| problems.0.is_empty()).ok_or_else(|| Error { file: path.into(), problems, log_format })
+}
+
+fn listen(address: &str) -> Result<SocketAddr, Problem> {
+    let address = address.to_socket_addrs().ok().and_then(|mut found| found.next());
+    address.ok_or_else(|| Problem::new("http.listen", "write an address and a port, such as 127.0.0.1:9464"))
 }
 
 fn millis(count: u32) -> Duration {
@@ -202,11 +224,13 @@ fn days(count: u32) -> Duration {
     Duration::from_hours(24) * count
 }
 
-fn memory(raw: &file::Worker, stores: usize) -> Result<Memory, Problem> {
+fn memory(raw: &file::Worker, stores: usize, keyring: &Keyring) -> Result<Memory, Problem> {
     const MB: usize = 1_000_000;
     let [total, largest, threads] =
         [raw.max_memory_mb.0, raw.max_message_bytes.0, raw.threads.0].map(|n| n as usize);
-    Memory::divide(total * MB, largest, threads * stores).map_err(|needed| {
+    // Material is in memory both as it came and as it is stored.
+    let copies = if keyring.has_keys() { 2 } else { 1 };
+    Memory::divide(total * MB, largest, threads * stores, copies).map_err(|needed| {
         let hint = format!(
             "write {} or more, or lower worker.max_message_bytes or worker.threads",
             needed.div_ceil(MB)
@@ -215,57 +239,8 @@ fn memory(raw: &file::Worker, stores: usize) -> Result<Memory, Problem> {
     })
 }
 
-fn broker_urls(raw: &mut file::RabbitMq, dir: &Path) -> Result<Secret, Problem> {
-    let urls =
-        Secret::required("rabbitmq.url", raw.url.take().map(|lines| lines.0), raw.url_file.take(), dir)?;
-    urls.read()
-        .and_then(|text| AmqpUrl::parse_all(&text))
-        .map_err(|hint| Problem::new("rabbitmq.url", hint))?;
-    Ok(urls)
-}
-
-fn broker(raw: file::RabbitMq, urls: Secret, retry_delay: Duration) -> Result<BrokerConfig, Problem> {
-    let name = |key: &str, given: Option<Expanded>, default: &str| match given {
-        None => Ok(format!("eisland.identity.material.{default}")),
-        Some(Expanded(name)) if (1..=255).contains(&name.len()) => Ok(name),
-        Some(_) => Err(Problem::new(format!("rabbitmq.{key}"), "use a name of 1 to 255 bytes")),
-    };
-    let main = Route {
-        queue: name("queue", raw.queue, "upload.queue")?,
-        key: name("routing_key", raw.routing_key, "upload")?,
-    };
-    let retry = Route {
-        queue: name("retry_queue", raw.retry_queue, "upload.retry.queue")?,
-        key: name("retry_routing_key", raw.retry_routing_key, "upload.retry")?,
-    };
-    let dead = Route {
-        queue: name("dead_letter_queue", raw.dead_letter_queue, "upload.dlq")?,
-        key: name("dead_letter_routing_key", raw.dead_letter_routing_key, "upload.dlq")?,
-    };
-    if [(&main, &retry), (&main, &dead), (&retry, &dead)]
-        .iter()
-        .any(|(a, b)| a.queue == b.queue || a.key == b.key)
-    {
-        return Err(Problem::new(
-            "rabbitmq",
-            "give each of the three queues a name and a routing key of its own",
-        ));
-    }
-    Ok(BrokerConfig {
-        urls,
-        queue_type: raw.queue_type.0,
-        delivery_limit: raw.delivery_limit.0 as i32,
-        declare: raw.declare.unwrap_or(true),
-        retry_delay,
-        exchange: name("exchange", raw.exchange, "exchange")?,
-        main,
-        retry,
-        dead,
-    })
-}
-
 fn database(raw: file::Postgres, trust: &Trust, dir: &Path) -> Result<DatabaseConfig, Problem> {
-    let url = Secret::required("postgres.url", raw.url, raw.url_file, dir)?;
+    let url = Secret::required("postgres.url", &raw.url, &raw.url_file, dir)?;
     url.read()
         .and_then(|text| PostgresUrl::parse(&text, 0))
         .and_then(|url| url.root_certificate.map(|path| trust.with_file(&path)).transpose())
@@ -273,22 +248,34 @@ fn database(raw: file::Postgres, trust: &Trust, dir: &Path) -> Result<DatabaseCo
     Ok(DatabaseConfig { url, timeout: millis(raw.timeout_ms.0) })
 }
 
-fn stores(raw: Vec<file::Store>, prefix: &Prefix, dir: &Path) -> Result<Vec<StoreConfig>, Problem> {
+fn stores(
+    raw: Vec<file::Store>,
+    prefix: &Prefix,
+    keyring: &Keyring,
+    dir: &Path,
+    problems: &mut Problems,
+) -> Vec<StoreConfig> {
+    if raw.is_empty() {
+        problems.add(Problem::new("store", "add at least one [[store]]"));
+    }
     let mut stores: Vec<StoreConfig> = Vec::new();
     for (index, raw) in raw.into_iter().enumerate() {
-        let at = |key: &str, hint: &str| Problem::new(format!("store[{index}].{key}"), hint);
-        let store =
-            StoreConfig::resolve(raw, prefix, dir).map_err(|problem| at(&problem.key, &problem.hint))?;
-        if stores.iter().any(|other| other.name == store.name) {
-            return Err(at("name", "give each store a name of its own"));
+        let mut own = Problems::default();
+        if let Some(store) = StoreConfig::resolve(raw, prefix, keyring, dir, &mut own) {
+            if stores.iter().any(|other| other.name == store.name) {
+                own.add(Problem::new("name", "give each store a name of its own"));
+            }
+            if stores.iter().any(|other| other.endpoint == store.endpoint) {
+                own.add(Problem::new(
+                    "bucket",
+                    "an earlier store is this same bucket, which makes no second copy; name another",
+                ));
+            }
+            stores.push(store);
         }
-        if stores.iter().any(|other| other.endpoint == store.endpoint) {
-            return Err(at(
-                "bucket",
-                "an earlier store is this same bucket, which makes no second copy; name another",
-            ));
+        for problem in own.0 {
+            problems.add(Problem { key: format!("store[{index}].{}", problem.key), ..problem });
         }
-        stores.push(store);
     }
-    if stores.is_empty() { Err(Problem::new("store", "add at least one [[store]]")) } else { Ok(stores) }
+    stores
 }

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::file::Expanded;
 use super::problem::Problem;
+use super::values::Expanded;
 
 /// A secret, or the file that holds it. It has neither `Debug` nor `Display`, by intent.
 #[derive(Clone)]
@@ -16,14 +16,14 @@ impl Secret {
     /// The secret given under `key` or under `{key}_file`, if either is.
     pub(super) fn optional(
         key: &str,
-        value: Option<Expanded>,
-        file: Option<Expanded>,
+        value: &Option<Expanded>,
+        file: &Option<Expanded>,
         dir: &Path,
     ) -> Result<Option<Self>, Problem> {
         let (key, secret) = match (value, file) {
             (None, None) => return Ok(None),
-            (Some(value), None) => (key.to_owned(), Self::Value(value.0)),
-            (None, Some(file)) => (format!("{key}_file"), Self::File(dir.join(file.0))),
+            (Some(value), None) => (key.to_owned(), Self::Value(value.0.clone())),
+            (None, Some(file)) => (format!("{key}_file"), Self::File(dir.join(&file.0))),
             (Some(_), Some(_)) => {
                 return Err(Problem::new(key, format!("give this or {key}_file, not both")));
             }
@@ -34,8 +34,8 @@ impl Secret {
 
     pub(super) fn required(
         key: &str,
-        value: Option<Expanded>,
-        file: Option<Expanded>,
+        value: &Option<Expanded>,
+        file: &Option<Expanded>,
         dir: &Path,
     ) -> Result<Self, Problem> {
         Self::optional(key, value, file, dir)?

@@ -1,15 +1,17 @@
-//! One `[[store]]`: from bucket and region to the addresses that requests and readers use.
+//! One `[[store]]`: its addresses, its keys, and how it encrypts.
 
 use std::path::Path;
 
-use url::{Host, Url};
+use url::Url;
 
+use super::address::{addresses, base_url, check_bucket, known_urls, region, without_scheme, word};
 pub use super::file::Kind;
-use super::file::{self, Credentials, Expanded};
-use super::problem::Problem;
+use super::file::{self, Credentials};
+use super::problem::{Problem, Problems};
 use super::secret::Secret;
+use super::values::{Expanded, Word};
 use crate::message::key::Prefix;
-use crate::support::net;
+use crate::message::keyring::Keyring;
 
 #[derive(Clone)]
 pub struct StoreConfig {
@@ -18,6 +20,7 @@ pub struct StoreConfig {
     pub bucket: String,
     pub region: String,
     pub key_prefix: Prefix,
+    pub keyring: Keyring,
     /// The bucket's address for requests, ending in `/`.
     pub endpoint: Url,
     /// The bucket's address for the URLs in the database, ending in `/`.
@@ -47,33 +50,51 @@ pub enum KeySource {
 }
 
 impl StoreConfig {
-    pub(super) fn resolve(raw: file::Store, key_prefix: &Prefix, dir: &Path) -> Result<Self, Problem> {
-        word("name", &raw.name.0, "-_")?;
-        let region = region(&raw)?;
-        let (endpoint, own_public_url) = addresses(&raw, &region)?;
-        let public_url = match &raw.public_url {
-            Some(Expanded(url)) => base_url("public_url", url, raw.allow_http)?,
-            None => own_public_url.clone(),
-        };
+    pub(super) fn resolve(
+        raw: file::Store,
+        key_prefix: &Prefix,
+        keyring: &Keyring,
+        dir: &Path,
+        problems: &mut Problems,
+    ) -> Option<Self> {
+        problems.note(word("name", &raw.name.0, "-_"));
+        let kind = raw.kind.as_ref().ok_or_else(|| Problem::new("kind", "add this key: cos, oss or s3"));
+        let &Word(kind) = problems.note(kind)?;
+        let (bucket, region) =
+            (problems.note(check_bucket(&raw.bucket.0, kind)), problems.note(region(&raw, kind)));
+        let addresses =
+            bucket.and(region.as_ref()).and_then(|region| problems.note(addresses(&raw, kind, region)));
+        let public_url =
+            raw.public_url.as_ref().map(|Expanded(url)| base_url("public_url", url, raw.allow_http));
+        let public_url = problems.note(public_url.transpose());
         let referer = raw.referer.as_ref().map(|Expanded(page)| Url::parse(page)).transpose();
-        let referer =
-            referer.map_err(|_| Problem::new("referer", "write a URL, such as https://app.example/"))?;
-        let kms_key = kms_key(&raw)?;
-        Ok(Self {
-            name: raw.name.0.clone(),
-            kind: raw.kind.0,
-            bucket: raw.bucket.0.clone(),
-            known_urls: known_urls(&raw, &region, [&endpoint, &public_url, &own_public_url])?,
+        let referer = problems
+            .note(referer.map_err(|_| Problem::new("referer", "write a URL, such as https://app.example/")));
+        let (kms_key, keys) = (problems.note(kms_key(&raw)), key_source(&raw, kind, dir, problems));
+
+        let ((endpoint, own_public_url), region, kms_key) = (addresses?, region?, kms_key?);
+        let public_url = public_url?.unwrap_or_else(|| own_public_url.clone());
+        Some(Self {
+            known_urls: problems.note(known_urls(
+                &raw,
+                kind,
+                &region,
+                [&endpoint, &public_url, &own_public_url],
+            ))?,
+            name: raw.name.0,
+            kind,
+            bucket: raw.bucket.0,
             region,
             key_prefix: key_prefix.clone(),
+            keyring: keyring.clone(),
             endpoint,
             public_url,
             own_public_url,
-            referer,
+            referer: referer?,
             cdn_asks_for_signature: raw.cdn_asks_for_signature,
-            encrypt: raw.encrypt.unwrap_or(raw.kind.0 != Kind::S3 || kms_key.is_some()),
+            encrypt: raw.encrypt.unwrap_or(kind != Kind::S3 || kms_key.is_some()),
             kms_key,
-            keys: key_source(raw, dir)?,
+            keys: keys?,
         })
     }
 
@@ -102,34 +123,40 @@ fn kms_key(raw: &file::Store) -> Result<Option<String>, Problem> {
     }
 }
 
-fn key_source(raw: file::Store, dir: &Path) -> Result<KeySource, Problem> {
+fn key_source(raw: &file::Store, kind: Kind, dir: &Path, problems: &mut Problems) -> Option<KeySource> {
     // An unset token is commonly an empty variable.
-    let token = raw.session_token.filter(|token| !token.0.is_empty());
-    if raw.credentials.0 == Credentials::Keys {
-        if raw.metadata_url.is_some() {
-            return Err(Problem::new("metadata_url", "remove this, or add credentials = \"instance_role\""));
-        }
-        return Ok(KeySource::Given {
-            access_key: Secret::required("access_key", raw.access_key, raw.access_key_file, dir)?,
-            secret_key: Secret::required("secret_key", raw.secret_key, raw.secret_key_file, dir)?,
-            session_token: Secret::optional("session_token", token, raw.session_token_file, dir)?,
-        });
-    }
-    let keys = [
-        raw.access_key,
-        raw.access_key_file,
-        raw.secret_key,
-        raw.secret_key_file,
-        token,
-        raw.session_token_file,
-    ];
-    let usual_url = match raw.kind.0 {
-        _ if keys.iter().any(Option::is_some) => {
-            return Err(Problem::new(
+    let token = raw.session_token.clone().filter(|token| !token.0.is_empty());
+    if raw.credentials.0 == Credentials::InstanceRole {
+        let keys = [
+            &raw.access_key,
+            &raw.access_key_file,
+            &raw.secret_key,
+            &raw.secret_key_file,
+            &token,
+            &raw.session_token_file,
+        ];
+        if keys.into_iter().any(Option::is_some) {
+            problems.add(Problem::new(
                 "credentials",
                 "an instance role gives the keys, so remove them from this store",
             ));
         }
+        return problems.note(metadata_url(raw, kind)).map(KeySource::InstanceRole);
+    }
+    if raw.metadata_url.is_some() {
+        problems.add(Problem::new("metadata_url", "remove this, or add credentials = \"instance_role\""));
+    }
+    let access_key =
+        problems.note(Secret::required("access_key", &raw.access_key, &raw.access_key_file, dir));
+    let secret_key =
+        problems.note(Secret::required("secret_key", &raw.secret_key, &raw.secret_key_file, dir));
+    let session_token =
+        problems.note(Secret::optional("session_token", &token, &raw.session_token_file, dir));
+    Some(KeySource::Given { access_key: access_key?, secret_key: secret_key?, session_token: session_token? })
+}
+
+fn metadata_url(raw: &file::Store, kind: Kind) -> Result<Url, Problem> {
+    let usual_url = match kind {
         Kind::Cos => "http://metadata.tencentyun.com",
         Kind::Oss => "http://100.100.100.200",
         Kind::S3 => {
@@ -139,152 +166,12 @@ fn key_source(raw: file::Store, dir: &Path) -> Result<KeySource, Problem> {
             ));
         }
     };
-    match raw.metadata_url {
+    match &raw.metadata_url {
         Some(Expanded(url)) if url.trim_end_matches('/') != usual_url => {
-            base_url("metadata_url", &url, raw.allow_http)
+            base_url("metadata_url", url, raw.allow_http)
         }
         _ => base_url("metadata_url", usual_url, true),
     }
-    .map(KeySource::InstanceRole)
-}
-
-/// The Spring consumer wrote URLs on the vendor's hosts, in path style too, and on a custom domain.
-fn known_urls(raw: &file::Store, region: &str, configured: [&Url; 3]) -> Result<Vec<String>, Problem> {
-    let bucket = &raw.bucket.0;
-    let mut hosts = match raw.kind.0 {
-        Kind::Cos => vec![
-            format!("cos.{region}.myqcloud.com"),
-            format!("cos.{region}.tencentcos.cn"),
-            format!("cos-internal.{region}.tencentcos.cn"),
-            "cos.accelerate.myqcloud.com".into(),
-        ],
-        Kind::Oss => [region, &format!("{region}-internal"), "accelerate"]
-            .iter()
-            .flat_map(|place| ["", "s3."].map(|start| format!("{start}oss-{place}.aliyuncs.com")))
-            .collect(),
-        Kind::S3 => Vec::new(),
-    };
-    // The endpoint's server, however it names the bucket.
-    let endpoint = without_scheme(configured[0].as_str());
-    let server =
-        endpoint.strip_prefix(&format!("{bucket}.")).or(endpoint.strip_suffix(&format!("{bucket}/")));
-    hosts.extend(
-        server.filter(|_| raw.custom_domain.is_none()).map(|server| server.trim_end_matches('/').into()),
-    );
-    let mut urls = Vec::from_iter(configured.map(|url| without_scheme(url.as_str()).to_owned()));
-    urls.extend(hosts.iter().flat_map(|host| [format!("{bucket}.{host}/"), format!("{host}/{bucket}/")]));
-    for other in raw.other_urls.iter().flat_map(|lines| lines.0.0.lines()) {
-        urls.push(without_scheme(base_url("other_urls", other.trim(), true)?.as_str()).into());
-    }
-    Ok(urls)
-}
-
-fn without_scheme(url: &str) -> &str {
-    ["https://", "http://", "//"].iter().find_map(|scheme| url.strip_prefix(scheme)).unwrap_or(url)
-}
-
-fn word(key: &str, text: &str, marks: &str) -> Result<(), Problem> {
-    let valid = (1..=63).contains(&text.len())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c));
-    valid
-        .then_some(())
-        .ok_or_else(|| Problem::new(key, format!("use 1 to 63 ASCII letters, digits or any of {marks}")))
-}
-
-fn region(raw: &file::Store) -> Result<String, Problem> {
-    let region = match (&raw.region, raw.kind.0) {
-        (Some(Expanded(region)), Kind::Oss) => region.strip_prefix("oss-").unwrap_or(region),
-        (Some(Expanded(region)), _) => region,
-        (None, Kind::S3) => "us-east-1",
-        (None, _) => {
-            return Err(Problem::new(
-                "region",
-                "add the bucket's region, such as ap-guangzhou or cn-hangzhou",
-            ));
-        }
-    };
-    word("region", region, "-").map(|()| region.into())
-}
-
-/// The address for requests, and the store's own public one.
-fn addresses(raw: &file::Store, region: &str) -> Result<(Url, Url), Problem> {
-    let bucket = &raw.bucket.0;
-    word("bucket", bucket, "-._")?;
-    if raw.kind.0 == Kind::Cos
-        && bucket.rsplit_once('-').is_none_or(|(_, app_id)| app_id.parse::<u64>().is_err())
-    {
-        return Err(Problem::new(
-            "bucket",
-            "a COS bucket's name ends in its APPID, as in material-1250000000",
-        ));
-    }
-    let parse = |key, text: &str| base_url(key, text, raw.allow_http);
-    let vendor = |internal| match (raw.kind.0, internal) {
-        (Kind::Cos, false) => parse("region", &format!("{bucket}.cos.{region}.myqcloud.com")),
-        (Kind::Cos, true) => parse("region", &format!("{bucket}.cos-internal.{region}.tencentcos.cn")),
-        (Kind::Oss, false) => parse("region", &format!("{bucket}.oss-{region}.aliyuncs.com")),
-        (Kind::Oss, true) => parse("region", &format!("{bucket}.oss-{region}-internal.aliyuncs.com")),
-        (Kind::S3, _) => {
-            Err(Problem::new("endpoint", "add the server's address, such as https://minio.example:9000"))
-        }
-    };
-    let endpoint = match (&raw.endpoint, &raw.custom_domain, raw.internal) {
-        (None, None, internal) => vendor(internal)?,
-        (Some(Expanded(endpoint)), None, false) => with_bucket(parse("endpoint", endpoint)?, raw)?,
-        (None, Some(Expanded(domain)), false) => parse("custom_domain", domain)?,
-        _ => return Err(Problem::new("endpoint", "give only one of endpoint, custom_domain and internal")),
-    };
-    // A vendor's host may be an internal one, which readers elsewhere cannot reach.
-    let at = |domain| endpoint.host_str().is_some_and(|host| host.ends_with(domain));
-    let public_url = match raw.kind.0 {
-        Kind::Cos if at(".myqcloud.com") || at(".tencentcos.cn") => vendor(false)?,
-        Kind::Oss if at(".aliyuncs.com") => vendor(false)?,
-        _ => endpoint.clone(),
-    };
-    Ok((endpoint, public_url))
-}
-
-fn base_url(key: &str, text: &str, allow_http: bool) -> Result<Url, Problem> {
-    let scheme = if text.contains("://") { "" } else { "https://" };
-    let url = Url::parse(&format!("{scheme}{}/", text.trim_end_matches('/'))).ok().filter(|url| {
-        let plain = url.username().is_empty() && url.password().is_none();
-        plain && url.query().is_none() && url.fragment().is_none() && matches!(url.scheme(), "http" | "https")
-    });
-    let url =
-        url.ok_or_else(|| Problem::new(key, "write https://HOST[:PORT], with no login and no ?options"))?;
-    if url.scheme() == "http" && !allow_http && !url.host_str().is_some_and(net::is_loopback) {
-        return Err(Problem::new(
-            key,
-            "plain HTTP would expose the material; use https://, or set allow_http = true",
-        ));
-    }
-    Ok(url)
-}
-
-/// Names the bucket in the path or, as COS and OSS insist, in the host. Consoles print addresses
-/// that name it already, and people paste those.
-fn with_bucket(mut url: Url, raw: &file::Store) -> Result<Url, Problem> {
-    let bucket = &raw.bucket.0;
-    if raw.kind.0 == Kind::S3 && !raw.virtual_host {
-        if !url.path().ends_with(&format!("/{bucket}/")) {
-            url.set_path(&format!("{}{bucket}/", url.path()));
-        }
-        return Ok(url);
-    }
-    let by_name = || {
-        Problem::new(
-            "endpoint",
-            "this store names its bucket in the host, so give a host name, not an IP address",
-        )
-    };
-    let Some(Host::Domain(host)) = url.host() else { return Err(by_name()) };
-    let mut server = host.strip_prefix(&format!("{bucket}.")).unwrap_or(host);
-    // OSS takes its own signature at its own hosts, and not at those for S3 clients.
-    if raw.kind.0 == Kind::Oss && server.starts_with("s3.oss-") {
-        server = &server["s3.".len()..];
-    }
-    url.set_host(Some(&format!("{bucket}.{server}"))).map_err(|_| by_name())?;
-    Ok(url)
 }
 
 #[cfg(test)]
@@ -300,7 +187,14 @@ mod tests {
     fn resolve(kind: &str, more: &str) -> Result<StoreConfig, Problem> {
         let raw =
             toml::from_str(&format!("name='a'\naccess_key='k'\nsecret_key='s'\n{kind}\n{more}")).unwrap();
-        StoreConfig::resolve(raw, &Prefix::default(), Path::new(""))
+        first_problem_of(raw)
+    }
+
+    fn first_problem_of(raw: file::Store) -> Result<StoreConfig, Problem> {
+        let mut problems = Problems::default();
+        let store =
+            StoreConfig::resolve(raw, &Prefix::default(), &Keyring::default(), Path::new(""), &mut problems);
+        problems.0.into_iter().next().map_or_else(|| Ok(store.unwrap()), Err)
     }
 
     #[test]
@@ -360,7 +254,7 @@ mod tests {
         let role = |kind, more: &str| {
             let raw =
                 toml::from_str(&format!("name='a'\ncredentials='instance_role'\n{kind}\n{more}")).unwrap();
-            match StoreConfig::resolve(raw, &Prefix::default(), Path::new("")).map(|store| store.keys) {
+            match first_problem_of(raw).map(|store| store.keys) {
                 Ok(KeySource::InstanceRole(url)) => url.into(),
                 other => other.err().unwrap().key,
             }

@@ -1,7 +1,8 @@
 //! `[table]`: the names of the application's table and its columns.
 
-use super::file::{self, Expanded};
-use super::problem::Problem;
+use super::file;
+use super::problem::{Problem, Problems};
+use super::values::Expanded;
 
 /// Each name is exactly as PostgreSQL's catalog has it.
 #[derive(Clone)]
@@ -18,25 +19,26 @@ pub struct TableConfig {
 }
 
 impl TableConfig {
-    pub(super) fn resolve(raw: file::Table) -> Result<Self, Problem> {
-        // PostgreSQL would cut a longer name, and `$$` would end the text of a function.
-        let checked = |key: &str, Expanded(name)| match name.len() {
-            1..=63 if !name.contains('\0') && !name.contains("$$") => Ok(name),
-            _ => Err(Problem::new(format!("table.{key}"), "write a name of 1 to 63 bytes, with no $$")),
-        };
-        let name = |key, given: Option<Expanded>, default: String| {
-            given.map_or(Ok(default), |name| checked(key, name))
+    pub(super) fn resolve(raw: file::Table, problems: &mut Problems) -> Self {
+        let mut name = |key: &str, given: Option<Expanded>| {
+            let Expanded(name) = given?;
+            // PostgreSQL would cut a longer name, and `$$` would end the text of a function.
+            if !(1..=63).contains(&name.len()) || name.contains('\0') || name.contains("$$") {
+                problems
+                    .add(Problem::new(format!("table.{key}"), "write a name of 1 to 63 bytes, with no $$"));
+            }
+            Some(name)
         };
         let default = Self::default();
-        Ok(Self {
-            schema: raw.schema.map(|schema| checked("schema", schema)).transpose()?,
-            name: name("name", raw.name, default.name)?,
-            id: name("id_column", raw.id_column, default.id)?,
-            username: name("username_column", raw.username_column, default.username)?,
-            url: name("url_column", raw.url_column, default.url)?,
-            updated_at: name("updated_at_column", raw.updated_at_column, default.updated_at)?,
-            created_at: name("created_at_column", raw.created_at_column, default.created_at)?,
-        })
+        Self {
+            schema: name("schema", raw.schema),
+            name: name("name", raw.name).unwrap_or(default.name),
+            id: name("id_column", raw.id_column).unwrap_or(default.id),
+            username: name("username_column", raw.username_column).unwrap_or(default.username),
+            url: name("url_column", raw.url_column).unwrap_or(default.url),
+            updated_at: name("updated_at_column", raw.updated_at_column).unwrap_or(default.updated_at),
+            created_at: name("created_at_column", raw.created_at_column).unwrap_or(default.created_at),
+        }
     }
 }
 

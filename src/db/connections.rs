@@ -12,6 +12,7 @@ use super::error::{Error, TOO_MANY_CONNECTIONS};
 use super::sql::{SHORT_LOCK_TIMEOUT, Tx};
 use crate::config::{Config, DatabaseConfig};
 use crate::flow::batch::{self, BatchSize};
+use crate::message::keyring::Keyring;
 use crate::support::stop::Backoff;
 use crate::support::text::random_id;
 use crate::support::thread_pool::ThreadPool;
@@ -46,6 +47,7 @@ pub struct Connections {
 struct Server {
     settings: DatabaseConfig,
     trust: Trust,
+    keyring: Keyring,
     begin: String,
     first_host: AtomicUsize,
     /// The one used last is used next, so a light load keeps few of them warm.
@@ -66,6 +68,7 @@ impl Connections {
         let server = Server {
             settings: config.database.clone(),
             trust: config.trust.clone(),
+            keyring: config.keyring.clone(),
             begin,
             first_host: AtomicUsize::new(0),
             idle: Mutex::default(),
@@ -93,7 +96,7 @@ impl Connections {
     pub fn statement<T: Send + 'static>(&self, name: &StatementName, work: impl Work<T>) -> Result<T, Error> {
         let name = name.clone();
         self.run(move |server, kept, deadline| {
-            let mut tx = Tx::new(&mut kept.insert(server.take()?).client, deadline);
+            let mut tx = Tx::new(&mut kept.insert(server.take()?).client, deadline, &server.keyring);
             tx.tag = &name.0;
             // Past the deadline, no one is left to cancel it.
             deadline.check().and_then(|()| work(&mut tx))
@@ -184,7 +187,7 @@ impl Server {
         }
         let client = &mut kept.as_mut().expect("it has just begun a transaction").client;
         // Whoever asked has given up by the deadline, and counts on nothing being committed later.
-        let result = work(&mut Tx::new(client, deadline)).and_then(|value| {
+        let result = work(&mut Tx::new(client, deadline, &self.keyring)).and_then(|value| {
             deadline.check()?;
             client.batch_execute(ending)?;
             Ok(value)

@@ -26,6 +26,12 @@ pub enum Error {
     /// Nothing was refused, but a table is not as the worker needs it.
     #[error("PostgreSQL is not set up for this: {0}")]
     Unfit(String),
+    /// It has the public keys, of which one would do.
+    #[error(
+        "material is encrypted to {0}, and encryption.identity_file has no such key; give this process the key \
+         file of the others"
+    )]
+    WrongKey(String),
 }
 
 impl Error {

@@ -3,8 +3,10 @@
 pub mod columns;
 mod connect;
 pub mod connections;
+mod copy;
 mod deadline;
 mod error;
+pub mod keys;
 pub mod outbox;
 pub mod sql;
 pub mod table;
@@ -61,7 +63,7 @@ impl Db {
             key_prefix: config.key_prefix.clone(),
             checks,
             probed: Mutex::new(None),
-            outage: Outage::new("service=postgres"),
+            outage: Outage::new("service", "postgres"),
             proof_of_recovery: Mutex::new(None),
             public_url: config.stores[0].public_url.to_string(),
         })

@@ -2,33 +2,30 @@
 //!
 //! Such a statement needs no prepare step: it takes one round trip, and works behind PgBouncer.
 
-use std::io::Write;
 use std::time::SystemTime;
 
-use bytes::{BufMut, BytesMut};
-use postgres::types::{IsNull, ToSql, Type};
+use postgres::types::{ToSql, Type};
 use postgres::{Client, Row};
 
 use super::deadline::{Deadline, server_patience};
 use super::error::Error;
+use crate::message::keyring::Keyring;
 use crate::support::timer;
 
 pub const SHORT_LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = 500";
 
-const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
-const COPY_CHUNK_BYTES: usize = 64 << 10;
-
 /// A connection, as a rule in an open transaction.
 pub struct Tx<'a> {
-    client: &'a mut Client,
-    deadline: &'a Deadline,
+    pub(super) client: &'a mut Client,
+    pub(super) deadline: &'a Deadline,
+    pub keyring: &'a Keyring,
     /// A comment that goes before each query, by which it can be found on the server.
     pub(super) tag: &'a str,
 }
 
 impl<'a> Tx<'a> {
-    pub fn new(client: &'a mut Client, deadline: &'a Deadline) -> Self {
-        Self { client, deadline, tag: "" }
+    pub fn new(client: &'a mut Client, deadline: &'a Deadline, keyring: &'a Keyring) -> Self {
+        Self { client, deadline, keyring, tag: "" }
     }
 
     /// Gives the rest of the transaction the time to move this many bytes across a thin line.
@@ -54,41 +51,6 @@ impl<'a> Tx<'a> {
     /// Returns how many rows were changed.
     pub fn execute(&mut self, sql: &str, params: &[&dyn Param]) -> Result<u64, Error> {
         Ok(self.client.execute_typed(sql, &typed(params))?)
-    }
-
-    /// Adds rows, given by their columns and then by their bodies. This is the only way for material into
-    /// PostgreSQL: the server's log can print a statement's parameters whole, but never the data of a `COPY`.
-    ///
-    /// The client's own binary writer would make three copies of each body.
-    pub fn copy(
-        &mut self,
-        table: &str,
-        columns: &[(&str, &dyn Cells)],
-        (body_column, bodies): (&str, &[&[u8]]),
-    ) -> Result<(), Error> {
-        self.allow_for(bodies.iter().map(|body| body.len()).sum())?;
-        let names = column(columns, |(name, _)| *name).join(", ");
-        let mut sink = self
-            .client
-            .copy_in(&format!("COPY {table} ({names}, {body_column}) FROM STDIN (FORMAT binary)"))?;
-        let mut send = |bytes: &[u8]| {
-            self.deadline.check()?;
-            sink.write_all(bytes).map_err(|error| {
-                error
-                    .downcast::<postgres::Error>()
-                    .map_or_else(|error| Error::Unavailable(error.to_string()), Error::from)
-            })
-        };
-        send(COPY_HEADER)?;
-        for (row, body) in bodies.iter().enumerate() {
-            let mut head = BytesMut::new();
-            head.put_i16(columns.len() as i16 + 1);
-            columns.iter().for_each(|(_, cells)| cells.write(row, &mut head));
-            head.put_i32(body.len() as i32);
-            std::iter::once(&head[..]).chain(body.chunks(COPY_CHUNK_BYTES)).try_for_each(&mut send)?;
-        }
-        send(&(-1_i16).to_be_bytes())?;
-        Ok(sink.finish().map(drop)?)
     }
 
     /// `text` as a held message's label has it, which differs if the database's encoding lacks a character.
@@ -177,22 +139,5 @@ impl<T: Scalar> Param for T {
 impl<T: Scalar> Param for Vec<T> {
     fn sql_type(&self) -> Type {
         T::MANY
-    }
-}
-
-/// The values of one column, for a `COPY`.
-pub trait Cells {
-    /// Appends one value, after its length.
-    fn write(&self, row: usize, out: &mut BytesMut);
-}
-
-impl<T: Scalar> Cells for Vec<T> {
-    fn write(&self, row: usize, out: &mut BytesMut) {
-        let mut value = BytesMut::new();
-        match self[row].to_sql(&T::ONE, &mut value).expect("a scalar fits its own type") {
-            IsNull::Yes => out.put_i32(-1),
-            IsNull::No => out.put_i32(value.len() as i32),
-        }
-        out.put(value);
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::batch::MAX_BYTES as MAX_BATCH_BYTES;
 use super::buffers::Buffers;
 
 /// The program, its connections to RabbitMQ and PostgreSQL, and batches of small messages.
@@ -30,17 +31,23 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// Fails with the least `total` that is enough.
-    pub fn divide(total: usize, max_message: usize, connections: usize) -> Result<Self, usize> {
-        let one = cost(max_message).max(super::batch::MAX_BYTES);
+    /// Fails with the least `total` that is enough. Storing a message takes `copies` of it.
+    pub fn divide(
+        total: usize,
+        max_message: usize,
+        connections: usize,
+        copies: usize,
+    ) -> Result<Self, usize> {
+        let (one, stored) =
+            (cost(max_message, 1).max(MAX_BATCH_BYTES), cost(max_message, copies).max(MAX_BATCH_BYTES));
         // One message for each of the four budgets, and two for a batch of the relay or of overdue
         // retries, which is copied once on its way.
-        let needed = BASE_BYTES + connections * CONNECTION_BYTES + 6 * one;
+        let needed = BASE_BYTES + connections * CONNECTION_BYTES + 3 * stored + 3 * one;
         let tenth = total.checked_sub(needed).ok_or(needed)? / 10;
         Ok(Self {
-            messages: Budget::new(one + 8 * tenth),
-            background: Budget::new(one + tenth),
-            dead_letters: Budget::new(one),
+            messages: Budget::for_copies(stored + 8 * tenth, copies),
+            background: Budget::for_copies(stored + tenth, copies),
+            dead_letters: Budget::for_copies(stored, copies),
             scratch: Budget::new(one),
             buffers: Buffers::new(tenth.min(32 << 20)),
         })
@@ -48,8 +55,8 @@ impl Memory {
 }
 
 /// The memory that a message of `size` bytes takes while it is worked on.
-fn cost(size: usize) -> usize {
-    size + size.min(BUFFER_BYTES) + 2048
+fn cost(size: usize, copies: usize) -> usize {
+    copies * (size + 2048) + size.min(BUFFER_BYTES)
 }
 
 /// Memory for messages. One that is larger than all of it can still be had, alone.
@@ -58,6 +65,7 @@ pub struct Budget(Arc<Shared>);
 
 struct Shared {
     capacity: usize,
+    copies: usize,
     used: Mutex<usize>,
     freed: Condvar,
     /// Held by the thread that is served next, so that small messages cannot keep a large one waiting.
@@ -72,7 +80,17 @@ pub struct Reservation {
 
 impl Budget {
     pub fn new(capacity: usize) -> Self {
-        Self(Arc::new(Shared { capacity, used: Mutex::new(0), freed: Condvar::new(), turn: Mutex::new(()) }))
+        Self::for_copies(capacity, 1)
+    }
+
+    fn for_copies(capacity: usize, copies: usize) -> Self {
+        Self(Arc::new(Shared {
+            capacity,
+            copies,
+            used: Mutex::new(0),
+            freed: Condvar::new(),
+            turn: Mutex::new(()),
+        }))
     }
 
     /// How many messages of this size it holds.
@@ -103,7 +121,7 @@ impl Budget {
     }
 
     fn cost(&self, size: usize) -> usize {
-        cost(size).min(self.0.capacity)
+        cost(size, self.0.copies).min(self.0.capacity)
     }
 }
 
@@ -135,9 +153,10 @@ mod tests {
 
     #[test]
     fn the_least_total_that_is_named_is_enough_and_one_byte_less_is_not() {
-        let needed = Memory::divide(0, 16 << 20, 64).err().unwrap();
+        let needed = Memory::divide(0, 16 << 20, 64, 1).err().unwrap();
         assert!(
-            Memory::divide(needed, 16 << 20, 64).is_ok() && Memory::divide(needed - 1, 16 << 20, 64).is_err()
+            Memory::divide(needed, 16 << 20, 64, 1).is_ok()
+                && Memory::divide(needed - 1, 16 << 20, 64, 1).is_err()
         );
     }
 }

@@ -30,14 +30,9 @@ use crate::support::stop::Stop;
 use crate::support::threads;
 
 /// Each job holds a clone of `alive` until it has stopped. An error that is sent there ends the process.
-pub fn start(
-    config: &Config,
-    pipeline: &Arc<Pipeline>,
-    stop: &Stop,
-    alive: &Sender<Result<(), broker::Error>>,
-) {
+pub fn start(config: &Config, pipeline: &Arc<Pipeline>, stop: &Stop, alive: &Sender<anyhow::Result<()>>) {
     let every = |rest: Duration, name: &str, mut step: Step| {
-        let outage = Outage::new(format!("job={name}"));
+        let outage = Outage::new("job", name);
         let job = Job { config: config.clone(), pipeline: pipeline.clone(), stop: stop.clone(), outage };
         let alive = alive.clone();
         threads::spawn(name, move || {
@@ -60,7 +55,7 @@ pub fn start(
         let (mut declarer, fatal) = (Declarer::new(&broker), alive.clone());
         let declare = move |_: &Job| {
             match declarer.declare() {
-                mismatch @ Err(broker::Error::Mismatch(_)) => fatal.send(mismatch)?,
+                Err(mismatch @ broker::Error::Mismatch(_)) => _ = fatal.send(Err(mismatch.into())),
                 result => result?,
             }
             Ok(Progress::Done)
@@ -76,7 +71,7 @@ pub fn start(
         every(second * 2, &format!("repair-{}", store.name()), Box::new(move |job| repairer.step(job)));
     }
     if config.listen.is_some() {
-        every(second * 5, "gauges", Box::new(gauges::step));
+        gauges::start(config, pipeline);
     }
 }
 

@@ -10,10 +10,10 @@ pub fn step(job: &Job) -> anyhow::Result<Progress> {
         for found in verification::find(&pipeline.db, due.wiped)? {
             let certify_id = redact::name(&found.certify_id);
             match pipeline.restore_url(&found) {
-                Ok(true) => log::info!("restored a URL that was wiped certify_id={certify_id:?}"),
+                Ok(true) => log::info!(certify_id:%; "restored a URL that was wiped"),
                 Ok(false) => {}
                 Err(error) => {
-                    log::warn!("cannot restore a URL certify_id={certify_id:?} cause={:?}", error.to_string())
+                    log::warn!(certify_id:%, cause:% = error; "cannot restore a URL")
                 }
             }
         }

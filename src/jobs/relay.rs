@@ -89,10 +89,8 @@ pub fn send(
     }
     if let Some(Setback { id, error, .. }) = setbacks.first() {
         log::warn!(
-            "outbox rows will be sent again rows={} message_id={:?} cause={:?}",
-            setbacks.len(),
-            redact::name(id),
-            redact::excerpt(error)
+            rows = setbacks.len(), message_id:% = redact::name(id), cause:% = redact::excerpt(error);
+            "outbox rows will be sent again"
         );
     }
     let count = arrived.len();

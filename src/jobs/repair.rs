@@ -67,7 +67,7 @@ impl Repairer {
         // An erase has overtaken us, and nothing is owed any more.
         let Some(digest) = item.digest else { return Ok(0) };
         let Err(error) = pipeline.repair(item, digest, item.stores.clone(), &[&self.target]) else {
-            log::debug!("made an owed copy store={name} certify_id={:?}", item.certify_id);
+            log::debug!(store = name, certify_id:% = item.certify_id; "made an owed copy");
             return Ok(digest.size);
         };
         let (longest_wait, cause) = match error.downcast_ref() {
@@ -80,8 +80,7 @@ impl Repairer {
         owed::postpone(&pipeline.db, &item.certify_id, name, &cause, longest_wait)?;
         if longest_wait.is_none() {
             log::warn!(
-                "an owed copy waits for an operator store={name} certify_id={:?} cause={cause:?}",
-                item.certify_id
+                store = name, certify_id:% = item.certify_id, cause:%; "an owed copy waits for an operator"
             );
             return Ok(0);
         }

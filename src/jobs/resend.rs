@@ -17,7 +17,7 @@ pub fn step(job: &Job, publisher: &mut Publisher) -> anyhow::Result<Progress> {
     if overdue.is_empty() {
         return Ok(Progress::Idle);
     }
-    log::warn!("sending overdue retries again count={}", overdue.len());
+    log::warn!(count = overdue.len(); "sending overdue retries again");
     let results = publisher
         .publish_to_queue(&broker.main.queue, &Vec::from_iter(overdue.iter().map(|held| &held.message)));
     results.into_iter().collect::<Result<(), _>>()?;

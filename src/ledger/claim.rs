@@ -9,9 +9,9 @@ use std::time::Instant;
 use super::lease::Terms;
 use super::request::Request;
 use super::state;
-use crate::db::Error;
 use crate::db::sql::{Tx, column};
 use crate::db::table::Shape;
+use crate::db::{Error, keys};
 use crate::message::material::Material;
 use crate::support::text::storable;
 
@@ -64,8 +64,9 @@ impl Request for Claim {
             &shape.sql(
                 "SELECT (claim).* FROM (SELECT identity_uploader_claim_{fingerprint}(
                      unnest($1)::{id_type}, unnest($2), unnest($3), unnest($4), unnest($5), unnest($6), unnest($7),
-                     unnest($8), unnest($9), string_to_array(unnest($10), ','), unnest($11)) AS claim) claims",
-            ),
+                     unnest($8), unnest($9), string_to_array(unnest($10), ','), unnest($11)) AS claim
+                 WHERE {keys}) claims",
+            ).replace("{keys}", &keys::are_in_order(12, 13)),
             &[
                 &column(batch, |claim| shape.row_id(&claim.material.certify_id)),
                 &column(batch, |claim| &*claim.material.certify_id),
@@ -78,8 +79,11 @@ impl Request for Claim {
                 &column(batch, |claim| claim.lease.length.as_secs_f64()),
                 &column(batch, |claim| claim.lease.stores.join(",")),
                 &column(batch, |claim| claim.lease.is_repair),
-            ],
-        )?;
+&tx.keyring.identity_names(), &tx.keyring.recipient_names(), ], )?;
+        if rows.is_empty() {
+            // The probe that follows a failed batch notes our keys, or finds that they are wrong.
+            return Err(Error::Unavailable("the encryption keys in use have changed".into()));
+        }
         let answers = rows.iter().zip(batch).map(|(row, claim)| match row.get(0) {
             "granted" => Ok(Claimed::Granted(Grant {
                 certify_id: row.get(1),

@@ -38,13 +38,14 @@ pub struct Held {
     pub label: Label,
     pub held_at: SystemTime,
     pub size: i32,
+    /// Its body was read, and is stored as it would be stored today.
+    pub is_current: bool,
     /// Its body is empty unless bodies were asked for.
     pub message: Message,
 }
 
 /// What [`Held::from_row`] reads.
-pub(super) const COLUMNS: &str =
-    "id, certify_id, username, reason, last_error, retry_count, held_at, octet_length(body), envelope";
+pub(super) const COLUMNS: &str = "id, certify_id, username, reason, last_error, retry_count, held_at, coalesce(plain_size, octet_length(body)), envelope";
 
 impl Held {
     pub fn from_row(row: &Row) -> Result<Self, Error> {
@@ -62,6 +63,7 @@ impl Held {
             },
             held_at: row.get(6),
             size: row.get(7),
+            is_current: false,
             message: Message {
                 envelope: serde_json::from_str(row.get(8)).map_err(damaged)?,
                 body: Bytes::new(),
@@ -74,12 +76,34 @@ impl Held {
 pub(super) fn read_whole(tx: &mut Tx, state: State, rows: &[Row]) -> Result<Vec<Held>, Error> {
     let mut page = rows.iter().map(Held::from_row).collect::<Result<Vec<_>, _>>()?;
     tx.allow_for(page.iter().map(|held| held.size as usize).sum())?;
-    let sql = "SELECT id, body FROM identity_uploader_held WHERE state = $1 AND id = ANY ($2)";
+    let sql = "SELECT id, body, plain_size IS NOT NULL FROM identity_uploader_held WHERE state = $1 AND id = ANY ($2)";
     let found = tx.query(sql, &[&state.name(), &column(&page, |held| held.id)])?;
-    let bodies: HashMap<i64, &[u8]> = found.iter().map(|row| (row.get(0), row.get(1))).collect();
+    let bodies: HashMap<i64, (&[u8], bool)> =
+        found.iter().map(|row| (row.get(0), (row.get(1), row.get(2)))).collect();
     page.retain(|held| bodies.contains_key(&held.id));
-    page.iter_mut().for_each(|held| held.message.body = Bytes::copy_from_slice(bodies[&held.id]));
+    for held in &mut page {
+        // A dead letter can be any bytes, so only the table can say whether we encrypted it.
+        let (stored, is_encrypted) = bodies[&held.id];
+        held.is_current = if is_encrypted { tx.keyring.is_current(stored) } else { !tx.keyring.encrypts() };
+        let body =
+            if is_encrypted { tx.keyring.decrypt(stored, held.size as usize) } else { Ok(stored.into()) };
+        held.message.body =
+            body.map_err(|error| Error::Unfit(format!("held message {}: {error}", held.id)))?.into();
+    }
     Ok(page)
+}
+
+/// Stores these bodies again, as they would be stored today. Says how many were still there.
+pub fn rewrite(db: &Db, messages: Vec<Held>) -> Result<u64, Error> {
+    db.transaction(move |tx| {
+        let bodies = column(&messages, |held| (held.id.to_string(), &held.message.body[..]));
+        tx.rewrite_bodies(
+            "identity_uploader_held",
+            ("id", "bigint"),
+            ("body", ", plain_size = new.plain_size"),
+            &bodies,
+        )
+    })
 }
 
 pub(super) fn insert(tx: &mut Tx, state: State, messages: &[Message]) -> Result<(), Error> {
@@ -135,6 +159,7 @@ pub(super) fn insert(tx: &mut Tx, state: State, messages: &[Message]) -> Result<
             ("last_error", &text(2)),
             ("reason", &column(&rows, |(_, label, _)| label.reason.as_deref().or(no_reason))),
             ("retry_count", &column(&rows, |(_, label, _)| label.retry_count)),
+            ("plain_size", &column(&rows, |(.., message)| tx.plain_size(&message.body))),
             ("envelope", &column(&rows, |(.., message)| ascii_json(&serde_json::json!(message.envelope)))),
         ],
         ("body", &column(&rows, |(.., message)| &message.body[..])),

@@ -5,6 +5,7 @@ use super::trial;
 use crate::db::{Db, Error};
 use crate::message::Message;
 use crate::message::label::Label;
+use crate::message::outcome::Reason;
 use crate::support::redact;
 
 /// Holds messages whole, but none of an erased verification. Equal messages share one row.
@@ -40,9 +41,13 @@ pub fn make_parked_dead(db: &Db, id: i64, dead: &Message) -> Result<(), Error> {
 }
 
 fn log_dead_letter(message: &Message) {
-    let label = Label::of(message);
+    let Label { certify_id, username, reason, last_error, retry_count } = Label::of(message);
     log::error!(
-        "dead letter username={:?} {label}",
-        redact::name(label.username.as_deref().unwrap_or_default())
+        username:% = redact::name(&username.unwrap_or_default()),
+        certify_id:% = redact::name(&certify_id.unwrap_or_default()),
+        retry_count,
+        reason = reason.as_deref().unwrap_or(Reason::Unknown.code()),
+        last_error:% = last_error.unwrap_or_default();
+        "dead letter"
     );
 }

@@ -69,7 +69,7 @@ pub fn open(db: &Db, ids: Vec<String>) -> Result<Open, Error> {
 
 /// Waits until the uploads under `leases` have reported their end, or have run out of time.
 pub fn wait_out(db: &Db, ids: &[String], mut leases: Open) -> Result<Open, Error> {
-    log::info!("waiting for uploads that may be under way seconds={}", leases.time_left.as_secs() + 1);
+    log::info!(seconds = leases.time_left.as_secs() + 1; "waiting for uploads that may be under way");
     // This machine's own timer, which no step of a clock can move.
     let end = Instant::now() + leases.time_left;
     while leases.any_unanswered && Instant::now() < end {

@@ -49,6 +49,7 @@ pub fn postpone(
 pub struct OwedCopies {
     pub store: String,
     pub copies: i64,
+    pub oldest_seconds: i64,
     pub last_error: Option<String>,
 }
 
@@ -56,13 +57,19 @@ pub struct OwedCopies {
 pub fn by_store(db: &Db, certify_id: Option<String>) -> Result<Vec<OwedCopies>, Error> {
     db.transaction(move |tx| {
         let rows = tx.query(
-            "SELECT store, count(*), max(last_error) FROM identity_uploader_owed
+            "SELECT store, count(*), max(last_error), extract(epoch FROM now() - min(owed_at))::bigint
+             FROM identity_uploader_owed
              WHERE $1 IS NULL OR certify_id = $1 GROUP BY store ORDER BY store",
             &[&certify_id],
         )?;
         Ok(rows
             .iter()
-            .map(|row| OwedCopies { store: row.get(0), copies: row.get(1), last_error: row.get(2) })
+            .map(|row| OwedCopies {
+                store: row.get(0),
+                copies: row.get(1),
+                last_error: row.get(2),
+                oldest_seconds: row.get(3),
+            })
             .collect())
     })
 }

@@ -11,22 +11,24 @@ use crate::support::text::printable;
 
 /// Version N is the first N of these. One never gains a statement after its release, but it loses
 /// those that a later one replaces.
-const MIGRATIONS: [&str; 4] = [
+const MIGRATIONS: [&str; 5] = [
     include_str!("migrations/1.sql"),
     include_str!("migrations/2.sql"),
     include_str!("migrations/3.sql"),
     include_str!("migrations/4.sql"),
+    include_str!("migrations/5.sql"),
 ];
 
 pub const VERSION: i32 = MIGRATIONS.len() as i32;
 
-const OWN_TABLES: [&str; 6] = [
+const OWN_TABLES: [&str; 7] = [
     "identity_uploader_schema",
     "identity_uploader_ledger",
     "identity_uploader_owed",
     "identity_uploader_held",
     "identity_uploader_outbox",
     "identity_uploader_recheck",
+    "identity_uploader_keys",
 ];
 
 /// All the SQL, for an administrator to run. Running it twice does no harm.

@@ -16,7 +16,7 @@ use crate::db::connections::Work;
 use crate::db::outbox::table::Tables;
 use crate::db::sql::Tx;
 use crate::db::table::{IdType, Shape, quote};
-use crate::db::{Db, Error, outbox};
+use crate::db::{Db, Error, keys, outbox};
 use crate::message::content::Content;
 use crate::message::key::{self, Prefix};
 use crate::message::material::Material;
@@ -41,7 +41,9 @@ fn attempt_on_table<T: Send + 'static>(
     work: impl FnOnce(&mut Tx, &Shape) -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     let table = db.table.clone();
-    attempt(db, move |tx: &mut Tx| table.shape(tx).and_then(|shape| work(tx, &shape)))
+    attempt(db, move |tx: &mut Tx| {
+        keys::begin_writing(tx).and_then(|()| table.shape(tx)).and_then(|shape| work(tx, &shape))
+    })
 }
 
 /// Keeps a large dead letter, with a name that few encodings can hold.

@@ -10,6 +10,7 @@ use crate::db::table::Shape;
 use crate::db::{BATCH_ROWS, Db, Error};
 use crate::message::content::Digest;
 use crate::message::key::{self, Prefix};
+use crate::support::paging;
 
 /// The width of the URL's column.
 pub const MAX_URL_CHARS: usize = 500;
@@ -188,9 +189,12 @@ pub fn unfinished(db: &Db, after: String) -> Result<Vec<Verification>, Error> {
     entries(db, "state IN ('erasing', 'replacing')", after)
 }
 
-/// The next entries that may have material, whether they have a row or not.
-pub fn not_erased(db: &Db, after: String) -> Result<Vec<Verification>, Error> {
-    entries(db, "state <> 'erased'", after)
+/// Every row, and then every entry that has no row and may have material.
+pub fn all(db: &Db) -> impl Iterator<Item = Result<Verification, Error>> {
+    let id: fn(&Verification) -> &str = |found| &found.certify_id;
+    let entries = paging::items_by_id(id, |after| entries(db, "state <> 'erased'", after));
+    let without_a_row = entries.filter(|found| !found.as_ref().is_ok_and(Verification::row_exists));
+    paging::items_by_id(id, |after| page(db, None, after)).chain(without_a_row)
 }
 
 fn entries(db: &Db, condition: &str, after: String) -> Result<Vec<Verification>, Error> {

@@ -9,7 +9,6 @@ use super::source::Source;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Digest {
-    /// Serves both as `Content-MD5` and as the ledger's digest.
     pub md5: [u8; 16],
     pub size: usize,
 }
@@ -17,7 +16,10 @@ pub struct Digest {
 #[derive(Clone)]
 pub struct Content {
     text: Source,
+    /// That of the material.
     pub digest: Digest,
+    /// That of the bytes themselves, which differs if they are encrypted.
+    pub stored: Digest,
 }
 
 impl Content {
@@ -27,7 +29,12 @@ impl Content {
 
     /// Bytes whose digest is known already.
     pub fn digested(bytes: Vec<u8>, digest: Digest) -> Self {
-        Self { text: Source::plain(bytes.into()), digest }
+        Self { text: Source::plain(bytes.into()), digest, stored: digest }
+    }
+
+    /// Says that these bytes are a form of the material with this digest.
+    pub fn holding(self, digest: Digest) -> Self {
+        Self { digest, ..self }
     }
 
     /// The texts must have passed their check.
@@ -37,7 +44,8 @@ impl Content {
         texts
             .iter()
             .zip(digests)
-            .map(|(&text, (md5, size))| Self { text: text.clone(), digest: Digest { md5, size } })
+            .map(|(&text, (md5, size))| (text.clone(), Digest { md5, size }))
+            .map(|(text, digest)| Self { text, digest, stored: digest })
             .collect()
     }
 
@@ -45,8 +53,21 @@ impl Content {
         self.text.reader()
     }
 
+    pub fn is_encrypted(&self) -> bool {
+        self.stored != self.digest
+    }
+
+    /// Enough of its start to tell how it is encrypted, filled up with zeros.
+    pub fn start(&self) -> [u8; 64] {
+        let mut start = [0; 64];
+        self.reader()
+            .read_exact(&mut start[..self.stored.size.min(64)])
+            .expect("it was read once for its digest");
+        start
+    }
+
     pub fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.digest.size];
+        let mut bytes = vec![0; self.stored.size];
         self.reader().read_exact(&mut bytes).expect("it was read once for its digest");
         bytes
     }

@@ -1,7 +1,5 @@
 //! What can be said of a message without showing its body.
 
-use std::fmt;
-
 use strum::VariantNames;
 
 use super::body::Fields;
@@ -40,18 +38,4 @@ impl Label {
 /// A reason travels in a header, where any program can write anything.
 pub fn known_reason(code: &str) -> String {
     if Reason::VARIANTS.contains(&code) { code } else { Reason::Unknown.code() }.into()
-}
-
-/// As log fields. The username is left to those who must log it.
-impl fmt::Display for Label {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let [certify_id, reason, last_error] = [&self.certify_id, &self.reason, &self.last_error]
-            .map(|text| text.as_deref().unwrap_or_default());
-        write!(
-            formatter,
-            "certify_id={:?} retry_count={} reason={reason:?} last_error={last_error:?}",
-            redact::name(certify_id),
-            self.retry_count
-        )
-    }
 }

@@ -3,6 +3,7 @@
 pub mod body;
 pub mod content;
 pub mod key;
+pub mod keyring;
 pub mod label;
 pub mod material;
 mod md5_lanes;

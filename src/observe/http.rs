@@ -27,7 +27,7 @@ pub fn serve(address: SocketAddr, vitals: Arc<Vitals>) -> anyhow::Result<()> {
     let listener = TcpListener::bind(address)
         .map_err(|error| anyhow!("http.listen: cannot listen on {address}: {error}"))?;
     threads::spawn("http", move || {
-        let (clients, outage) = (ThreadPool::new("http", MAX_CONNECTIONS), Outage::new("service=http"));
+        let (clients, outage) = (ThreadPool::new("http", MAX_CONNECTIONS), Outage::new("service", "http"));
         let mut backoff = Backoff::new();
         for accepted in listener.incoming() {
             match accepted {

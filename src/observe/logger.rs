@@ -2,28 +2,67 @@
 
 use std::io::{self, LineWriter, Write, stderr};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use log::LevelFilter;
+use log::{LevelFilter, Log, Metadata, Record};
 use simplelog::{ConfigBuilder, WriteLogger};
 
+use super::event::Event;
 use super::spool::Spool;
 use crate::support::threads;
 
 static SPOOL: OnceLock<Spool> = OnceLock::new();
+static IS_JSON: AtomicBool = AtomicBool::new(false);
+
+/// simplelog writes each line, and puts the time and the level before a line of text.
+struct Logger {
+    text: Box<dyn Log>,
+    json: Box<dyn Log>,
+}
 
 pub fn init() {
-    // Dependencies log passwords, bodies and query parameters, so only our own records pass.
-    let config = ConfigBuilder::new()
-        .add_filter_allow_str(env!("CARGO_CRATE_NAME"))
-        .set_time_format_rfc3339()
-        .set_thread_level(LevelFilter::Off)
-        .set_target_level(LevelFilter::Off)
-        .set_location_level(LevelFilter::Off)
-        .build();
-    let output = LineWriter::with_capacity(16 * 1024, Output);
-    WriteLogger::init(LevelFilter::Trace, config, output).expect("the only logger");
+    let writer = |prefix: LevelFilter| {
+        let config = ConfigBuilder::new()
+            .set_time_format_rfc3339()
+            .set_time_level(prefix)
+            .set_max_level(prefix)
+            .set_thread_level(LevelFilter::Off)
+            .set_target_level(LevelFilter::Off)
+            .set_location_level(LevelFilter::Off)
+            .build();
+        WriteLogger::new(LevelFilter::Trace, config, LineWriter::with_capacity(16 * 1024, Output))
+    };
+    let logger = Logger { text: writer(LevelFilter::Error), json: writer(LevelFilter::Off) };
+    log::set_boxed_logger(Box::new(logger)).expect("the only logger");
     log::set_max_level(LevelFilter::Info);
     exit_on_panic();
+}
+
+pub fn use_json(is_json: bool) {
+    IS_JSON.store(is_json, Relaxed);
+}
+
+impl Log for Logger {
+    /// Dependencies log passwords, bodies and query parameters, so only our own records pass.
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.target().starts_with(env!("CARGO_CRATE_NAME"))
+    }
+
+    fn log(&self, record: &Record) {
+        if self.enabled(record.metadata()) {
+            let (event, level) = (Event::of(record), record.level());
+            let (writer, line) = if IS_JSON.load(Relaxed) {
+                (&self.json, event.json(level))
+            } else {
+                (&self.text, event.text())
+            };
+            writer.log(&Record::builder().level(level).args(format_args!("{line}")).build());
+        }
+    }
+
+    fn flush(&self) {
+        SPOOL.get().into_iter().for_each(Spool::flush);
+    }
 }
 
 /// From now on, logging does not wait for standard error. This is for `run`: a command's
@@ -49,7 +88,6 @@ impl Write for Output {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        SPOOL.get().into_iter().for_each(Spool::flush);
         Ok(())
     }
 }
@@ -65,7 +103,7 @@ fn exit_on_panic() {
         if thread == "amiquip-io" && place.contains("/io_loop/") {
             return;
         }
-        log::error!("exiting on a bug thread={thread:?} at={place}");
+        log::error!(thread, at:% = place; "exiting on a bug");
         exit(1);
     }));
 }

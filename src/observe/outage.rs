@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 const SUMMARY_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Outage {
-    /// The `key=value` fields that say what is out.
-    subject: String,
+    /// The key and the value of the field that says what is out.
+    subject: (&'static str, String),
+    store: Option<String>,
     current: Mutex<Option<Spell>>,
 }
 
@@ -21,33 +22,34 @@ struct Spell {
 }
 
 impl Outage {
-    pub fn new(subject: impl Into<String>) -> Self {
-        Self { subject: subject.into(), current: Mutex::new(None) }
+    pub fn new(key: &'static str, value: &str) -> Self {
+        Self { subject: (key, value.into()), store: None, current: Mutex::new(None) }
+    }
+
+    pub fn of_store(service: &str, store: &str) -> Self {
+        Self { store: Some(store.into()), ..Self::new("service", service) }
     }
 
     pub fn report(&self, cause: impl Display) {
-        let (subject, cause, now) = (&self.subject, cause.to_string(), Instant::now());
-        let mut current = self.current.lock();
+        let ((key, value), store) = (&self.subject, self.store.as_deref());
+        let (cause, now, mut current) = (cause.to_string(), Instant::now(), self.current.lock());
         let spell = current.get_or_insert_with(|| {
-            log::error!("outage began {subject} cause={cause:?}");
+            log::error!((*key):% = value, store, cause:%; "outage began");
             Spell { began: now, logged: now, failures: 0, cause: String::new() }
         });
         spell.failures += 1;
         if now - spell.logged >= SUMMARY_EVERY {
             spell.logged = now;
             let (seconds, failures) = (spell.began.elapsed().as_secs(), spell.failures);
-            log::error!("outage goes on {subject} seconds={seconds} failures={failures} cause={cause:?}");
+            log::error!((*key):% = value, store, seconds, failures, cause:%; "outage goes on");
         }
         spell.cause = cause;
     }
 
     pub fn end(&self) {
         if let Some(Spell { began, failures, .. }) = self.current.lock().take() {
-            log::info!(
-                "outage ended {} seconds={} failures={failures}",
-                self.subject,
-                began.elapsed().as_secs()
-            );
+            let ((key, value), store) = (&self.subject, self.store.as_deref());
+            log::info!((*key):% = value, store, seconds = began.elapsed().as_secs(), failures; "outage ended");
         }
     }
 

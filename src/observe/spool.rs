@@ -56,7 +56,7 @@ impl Spool {
             }
             if dropped > 0 {
                 log::error!(
-                    "log lines were dropped, because standard error was not being read lines={dropped}"
+                    lines = dropped; "log lines were dropped, because standard error was not being read"
                 );
             }
         }

@@ -67,6 +67,6 @@ impl Vitals {
 /// Tells systemd, if it is listening.
 pub fn notify(state: NotifyState) {
     if let Err(error) = sd_notify::notify(&[state]) {
-        log::debug!("cannot notify the supervisor cause=\"{error}\"");
+        log::debug!(cause:% = error; "cannot notify the supervisor");
     }
 }

@@ -28,13 +28,13 @@ use crate::support::{paging, redact, threads};
 const PARK_PREFETCH: u16 = 48;
 
 pub fn release(config: &Config, pace: Pace, progress: &dyn Progress) -> anyhow::Result<Partial<Sent>> {
-    let db = setup::migrated_db(config)?;
+    let db = setup::db_for_messages(config)?;
     send_back::run(config, &db, Selection::open(&db, State::Parked, Filter::default())?, pace, progress)
 }
 
 /// Returns how many were parked.
 pub fn park(config: &Config, limit: u64, progress: &dyn Progress) -> anyhow::Result<u64> {
-    let (db, broker) = (setup::migrated_db(config)?, Broker::new(config));
+    let (db, broker) = (setup::db_for_messages(config)?, Broker::new(config));
     let mut prefetch = Prefetch::new(limit.clamp(1, PARK_PREFETCH.into()) as u16, &config.memory.messages);
     let (mut goal, mut parked, mut finished) = (None, 0, false);
     while !finished {
@@ -178,9 +178,7 @@ fn process_one(
             }
             let (certify_id, reason) = (label.certify_id.unwrap_or_default(), failure.reason.code());
             log::warn!(
-                "not stored certify_id={:?} reason={reason:?} cause={:?}",
-                redact::name(&certify_id),
-                failure.detail
+                certify_id:% = redact::name(&certify_id), reason, cause:% = failure; "not stored"
             );
         }
         Outcome::Outage => {

@@ -174,8 +174,7 @@ impl DeadLetters {
                     Material::from_messages([&held.message], &config.rules(), &config.memory.scratch)
                         .remove(0)?;
                 let found = verification::find_one(db, &material.certify_id)?;
-                let outside = outside::place_of_url(&found, &stores, &config.key_prefix)
-                    .filter(|_| outside::unconfigured_stores(&found, &stores).next().is_none());
+                let outside = outside::unknown_place(&found, &stores, &config.key_prefix);
                 let material = Material {
                     certify_id: found.certify_id,
                     key: found.key.unwrap_or(material.key),

@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::dlq::DeadLetters;
 use super::erase::Erasure;
-use super::erase::receipt::Remaining;
-use super::erase::subjects::Subjects;
+use super::search::remaining::Remaining;
+use super::search::subjects::Subjects;
 use super::{Progress, Unwatched, setup};
 use crate::config::Config;
 use crate::db::{self, BATCH_ROWS, Db};
@@ -95,13 +95,8 @@ impl<'a> Expiry<'a> {
         Ok(done)
     }
 
-    /// Every row, and then every entry that has no row.
     fn verifications(&self) -> impl Iterator<Item = Result<Verification, db::Error>> {
-        let id: fn(&Verification) -> &str = |found| &found.certify_id;
-        let rows = paging::items_by_id(id, |after| verification::page(&self.db, None, after));
-        let entries = paging::items_by_id(id, |after| verification::not_erased(&self.db, after));
-        let all = rows.chain(entries.filter(|found| !found.as_ref().is_ok_and(Verification::row_exists)));
-        self.material_before.map(|_| all).into_iter().flatten()
+        self.material_before.map(|_| verification::all(&self.db)).into_iter().flatten()
     }
 
     fn is_due(&self, found: &Verification) -> bool {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use serde::Serialize;
 
 use super::{audit, setup};
@@ -21,6 +21,7 @@ pub(super) struct GoodCopy {
     /// The index of the store that it was read from.
     pub store: usize,
     pub bytes: Vec<u8>,
+    is_encrypted: bool,
 }
 
 /// It is a secret.
@@ -33,7 +34,7 @@ pub struct Link {
 
 pub fn material(config: &Config, caller: &Caller, certify_id: &str) -> anyhow::Result<Vec<u8>> {
     let found = find_and_record(config, caller, Action::Fetch, certify_id)?;
-    Ok(read(config, &Stores::new(config), &found)?.context("no material is stored for it")?.bytes)
+    Ok(read(config, &Stores::new(config), &found)?.bytes)
 }
 
 pub fn picture(config: &Config, caller: &Caller, certify_id: &str) -> anyhow::Result<Vec<u8>> {
@@ -43,7 +44,11 @@ pub fn picture(config: &Config, caller: &Caller, certify_id: &str) -> anyhow::Re
 /// The copy is read first, so that the link leads to the right bytes.
 pub fn link(config: &Config, caller: &Caller, certify_id: &str, lifetime: Duration) -> anyhow::Result<Link> {
     let (found, stores) = (find_and_record(config, caller, Action::Link, certify_id)?, Stores::new(config));
-    let copy = read(config, &stores, &found)?.context("no material is stored for it")?;
+    let copy = read(config, &stores, &found)?;
+    ensure!(
+        !copy.is_encrypted,
+        "its object is encrypted, so a link would give a browser nothing that it can read; use `fetch`"
+    );
     let (store, expires_at) = (&stores[copy.store], super::time(SystemTime::now() + lifetime));
     Ok(Link { url: store.link(&copy.key, lifetime)?, store: store.name().into(), expires_at })
 }
@@ -67,25 +72,21 @@ fn find_and_record(
     audit::record(&db, caller, action, [&found]).map(|()| found)
 }
 
-/// `None` if nothing says that it has an object.
-pub(super) fn read(
-    config: &Config,
-    stores: &Stores,
-    found: &Verification,
-) -> anyhow::Result<Option<GoodCopy>> {
+pub(super) fn read(config: &Config, stores: &Stores, found: &Verification) -> anyhow::Result<GoodCopy> {
     let no_good_copy = |survey: &Survey| anyhow!("no store has a good copy ({})", survey.describe(stores));
     let (key, digest) = match found.key.clone().zip(found.digest) {
         Some(known) => known,
         None => {
-            let Some((key, survey)) = locate(config, stores, found) else { return Ok(None) };
+            let (key, survey) = locate(config, stores, found).context("no material is stored for it")?;
             log::warn!("the ledger has no digest of this, so the copies are checked only against each other");
             (key, survey.good.as_ref().ok_or_else(|| no_good_copy(&survey))?.digest)
         }
     };
     let mut survey = Survey::download(stores, &key, digest, |_| true);
     let content = survey.good.take().and_then(|copy| copy.content).ok_or_else(|| no_good_copy(&survey))?;
+    let bytes = config.keyring.decrypt(content.reader(), digest.size)?;
     // The survey ends at the first good copy.
-    Ok(Some(GoodCopy { key, store: survey.copies.len() - 1, bytes: content.to_vec() }))
+    Ok(GoodCopy { key, store: survey.copies.len() - 1, bytes, is_encrypted: content.is_encrypted() })
 }
 
 /// Its key, and each store's copy. A row can have lost its URL and its entry, so then the usual keys are tried.

@@ -9,11 +9,16 @@ pub mod expire;
 pub mod export;
 pub mod fetch;
 mod input;
+pub mod keygen;
+pub mod list;
 pub mod outbox;
 mod outside;
 pub mod pace;
+mod private_file;
 pub mod publish;
+pub mod reencrypt;
 pub mod retire;
+pub mod search;
 pub mod send_back;
 mod setup;
 pub mod show;
@@ -21,6 +26,8 @@ pub mod status;
 pub mod verify;
 
 use std::time::SystemTime;
+
+use crate::support::redact;
 
 /// Whoever watches a long operation.
 pub trait Progress: Sync {
@@ -40,6 +47,11 @@ impl Progress for Unwatched {
 pub struct Partial<T> {
     pub tally: T,
     pub stopped_by: Option<anyhow::Error>,
+}
+
+/// An application may have put the picture itself there, as a `data:` URL.
+fn shown_url(url: &str) -> String {
+    if url.starts_with("http") { url.into() } else { redact::name(url).into() }
 }
 
 fn time(moment: SystemTime) -> String {

@@ -16,6 +16,11 @@ pub fn place_of_url(found: &Verification, stores: &Stores, prefix: &Prefix) -> O
     place.map(|place| redact::name(place).into())
 }
 
+/// The same, unless the ledger names a store that is not configured, which that place may be.
+pub fn unknown_place(found: &Verification, stores: &Stores, prefix: &Prefix) -> Option<String> {
+    place_of_url(found, stores, prefix).filter(|_| unconfigured_stores(found, stores).next().is_none())
+}
+
 /// Whether its URL leads to another object than the one under `key`.
 pub fn has_wrong_url(found: &Verification, stores: &Stores, key: &str) -> bool {
     found.url.as_ref().is_some_and(|url| match stores.serve(url) {

@@ -37,7 +37,7 @@ pub fn run(
     input: impl Read + Send + 'static,
     mut pace: Pace,
 ) -> anyhow::Result<Partial<Published>> {
-    let (db, rules) = (setup::migrated_db(config)?, config.rules());
+    let (db, rules) = (setup::db_for_messages(config)?, config.rules());
     let entries = Entries::new(BufReader::with_capacity(64 * 1024, input), rules.max_bytes);
     // A thread reads ahead, so that a slow pipe does not keep earlier messages waiting.
     let (sender, lines) = crossbeam_channel::bounded(0);
@@ -55,7 +55,7 @@ pub fn run(
             .as_mut()
             .map_or(Ok(0), |publisher| relay::room(config, publisher))
             .unwrap_or_else(|error| {
-                log::warn!("messages will wait in the outbox for a worker cause={:?}", error.to_string());
+                log::warn!(cause:% = error; "messages will wait in the outbox for a worker");
                 publisher = None;
                 0
             });
@@ -87,10 +87,8 @@ pub fn run(
 
 fn read(entries: Entries, rules: &Rules, lines: &Sender<Line>) {
     for entry in entries {
-        let line = entry.map(|Entry { line, bytes }| {
-            validate(bytes, rules)
-                .inspect_err(|cause| log::error!("not sent line={line} cause={cause:?}"))
-                .ok()
+        let line = entry.map(|Entry { line, item, bytes }| {
+            validate(bytes, rules).inspect_err(|cause| log::error!(line, item, cause:%; "not sent")).ok()
         });
         let failed = line.is_err();
         if lines.send(line).is_err() || failed {
@@ -105,7 +103,7 @@ fn validate(bytes: Bytes, rules: &Rules) -> Result<Bytes, String> {
     }
     let text = str::from_utf8(&bytes).map_err(|_| "it is not UTF-8; save the file as UTF-8")?;
     if text.starts_with('[') {
-        return Err("it is a JSON array; give one message a line, as `jq -c '.[]'` prints them".into());
+        return Err("it is a JSON array, and only the start of the input may be one".into());
     }
     Material::parse(&bytes, rules).map_err(|failure| {
         match text.contains("}\n{") || text.contains("}\r\n{") {

@@ -49,7 +49,7 @@ pub(super) fn run(
                 Err(Unsent::Unconfirmed(error)) => outage = Some(error),
                 Err(refusal) => {
                     tally.refused += 1;
-                    log::error!("not sent, and still kept id={} cause={:?}", held.id, refusal.to_string());
+                    log::error!(id = held.id, cause:% = refusal; "not sent, and still kept");
                 }
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::bail;
 
 use crate::config::Config;
-use crate::db::Db;
+use crate::db::{Db, keys};
 use crate::ledger::{self, schema};
 use crate::pipeline::Pipeline;
 
@@ -20,11 +20,13 @@ pub fn existing_db(config: &Config) -> anyhow::Result<Arc<Db>> {
     Ok(db)
 }
 
-/// The same, but it may have none of the worker's tables at all.
+/// The same, for an operation that judges material. It may have none of the worker's tables at all.
 pub fn readable_db(config: &Config) -> anyhow::Result<Arc<Db>> {
     let db = ledger::open(config);
-    if (1..schema::VERSION).contains(&schema::version(&db)?) {
-        bail!(NOT_MIGRATED);
+    match schema::version(&db)? {
+        0 => {}
+        schema::VERSION => db.transaction(keys::check)?,
+        _ => bail!(NOT_MIGRATED),
     }
     Ok(db)
 }
@@ -32,6 +34,13 @@ pub fn readable_db(config: &Config) -> anyhow::Result<Arc<Db>> {
 pub fn migrated_db(config: &Config) -> anyhow::Result<Arc<Db>> {
     let db = ledger::open(config);
     schema::migrate(&db)?;
+    Ok(db)
+}
+
+/// The same, for an operation that reads or writes messages there.
+pub fn db_for_messages(config: &Config) -> anyhow::Result<Arc<Db>> {
+    let db = migrated_db(config)?;
+    db.transaction(keys::check)?;
     Ok(db)
 }
 

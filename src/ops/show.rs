@@ -4,7 +4,7 @@ use anyhow::bail;
 use serde::Serialize;
 
 use super::fetch::locate;
-use super::{setup, time};
+use super::{setup, shown_url, time};
 use crate::config::Config;
 use crate::db::Db;
 use crate::ledger::held::{self, Held};
@@ -12,8 +12,8 @@ use crate::ledger::owed::{self, OwedCopies};
 use crate::ledger::selection::{Filter, Selection};
 use crate::ledger::state::State;
 use crate::ledger::verification;
+use crate::pipeline::copies::CopyState;
 use crate::store::Stores;
-use crate::support::redact;
 
 #[derive(Serialize)]
 pub struct Shown {
@@ -27,10 +27,14 @@ pub struct Shown {
     md5: Option<String>,
     claimed_at: Option<String>,
     stored_at: Option<String>,
+    encrypted: Option<bool>,
     copies: Vec<StoreCopy>,
     other_places: Vec<String>,
     owed: Vec<OwedCopies>,
     held_messages: Vec<HeldMessage>,
+    /// It should have an object, and no store was seen to have one.
+    #[serde(skip)]
+    pub lacks_material: bool,
 }
 
 #[derive(Serialize)]
@@ -54,7 +58,11 @@ pub fn show(config: &Config, certify_id: &str) -> anyhow::Result<Shown> {
     let found = verification::find_one(&db, certify_id)?;
     let (key, survey) = locate(config, &stores, &found).unzip();
     let held_messages = held_messages(&db, certify_id)?;
+    let copies = survey.as_ref().map_or(&[][..], |survey| &survey.copies);
+    let is_there = |copy: &CopyState| matches!(copy, CopyState::Good | CopyState::Archived { .. });
+    let lacks_material = found.expects_object() && !copies.iter().any(is_there);
     let state = match found.state {
+        _ if lacks_material && copies.iter().all(CopyState::is_wrong) => "missing: no store has a good copy",
         Some(State::Erasing) if found.is_expired => "being expired; run expire again",
         Some(State::Erased) if found.is_expired => "expired",
         Some(State::Erasing) => "being erased; run erase again",
@@ -69,27 +77,26 @@ pub fn show(config: &Config, certify_id: &str) -> anyhow::Result<Shown> {
         None if found.row_exists() || !held_messages.is_empty() => "not stored",
         None => bail!("nothing is known of certifyId {certify_id:?}"),
     };
+    let encrypted = survey.as_ref().and_then(|survey| Some(survey.good.as_ref()?.is_encrypted));
     let copies = stores.iter().zip(survey.map(|survey| survey.copies).unwrap_or_default());
     let places = found.stores.iter().chain(&found.other_places);
     Ok(Shown {
         state,
         row_exists: found.row_exists(),
-        // An application may have put the picture itself there, as a `data:` URL.
-        url: found
-            .url
-            .as_deref()
-            .map(|url| if url.starts_with("http") { url.into() } else { redact::name(url).into() }),
+        url: found.url.as_deref().map(shown_url),
         key,
         bytes: found.digest.map(|digest| digest.size),
         md5: found.digest.map(|digest| hex::encode(digest.md5)),
         claimed_at: found.claimed_at.map(time),
         stored_at: found.stored_at.map(time),
+        encrypted,
         copies: copies
             .map(|(store, copy)| StoreCopy { store: store.name().into(), copy: copy.to_string() })
             .collect(),
         other_places: places.filter(|place| stores.named(place).is_none()).cloned().collect(),
         owed: owed::by_store(&db, Some(found.certify_id.clone()))?,
         held_messages,
+        lacks_material,
         certify_id: found.certify_id,
         username: found.username,
     })

@@ -6,10 +6,10 @@ use anyhow::Context;
 use serde::Serialize;
 
 use super::setup;
-use crate::broker::Broker;
 use crate::broker::inspector::Inspector;
+use crate::broker::{self, Broker};
 use crate::config::Config;
-use crate::db::outbox;
+use crate::db::{self, outbox};
 use crate::ledger::held::{self, State};
 use crate::ledger::owed::{self, OwedCopies};
 use crate::ledger::record;
@@ -68,7 +68,7 @@ struct Outbox {
 
 impl Status {
     pub fn is_well(&self) -> bool {
-        self.broker_alarm.is_none() && self.services.iter().all(|service| service.up)
+        self.broker_alarm.is_none() && self.services.iter().all(|service| service.error.is_none())
     }
 }
 
@@ -80,13 +80,18 @@ pub fn run(config: &Config) -> Status {
         let stores = Vec::from_iter(config.stores.iter().map(|store| scope.spawn(move || ping(store))));
         (joined(queues), joined(tables), Vec::from_iter(stores.into_iter().map(joined)))
     });
-    let mut services = vec![service("rabbitmq", &queues), service("postgres", &tables)];
+    let mut services = vec![
+        service("rabbitmq", &queues, |error| {
+            matches!(error.downcast_ref(), Some(broker::Error::Unavailable(_)))
+        }),
+        service("postgres", &tables, |error| error.downcast_ref().is_some_and(db::Error::is_outage)),
+    ];
     services.extend(
         config
             .stores
             .iter()
             .zip(&stores)
-            .map(|(store, answer)| service(&format!("store {}", store.name), answer)),
+            .map(|(store, answer)| service(&format!("store {}", store.name), answer, |_| true)),
     );
     let (queues, alarm) = queues.ok().unzip();
     Status { services, broker_alarm: alarm.flatten(), queues, tables: tables.ok() }
@@ -96,10 +101,11 @@ fn joined<T>(thread: std::thread::ScopedJoinHandle<T>) -> T {
     thread.join().expect("a panic ends the process")
 }
 
-fn service<T>(name: &str, answer: &Result<T, impl ToString>) -> Service {
+/// A server that answers is up, even if it lacks the worker's tables or queues.
+fn service<T, E: ToString>(name: &str, answer: &Result<T, E>, is_down: fn(&E) -> bool) -> Service {
     Service {
         service: name.into(),
-        up: answer.is_ok(),
+        up: !answer.as_ref().is_err_and(is_down),
         error: answer.as_ref().err().map(ToString::to_string),
     }
 }
@@ -109,7 +115,9 @@ fn queues(config: &Config) -> anyhow::Result<(Vec<Queue>, Option<String>)> {
     let (broker, mut queues) = (Broker::new(config), Vec::new());
     let mut inspector = Inspector::connect(&broker)?;
     for route in [&config.broker.main, &config.broker.retry, &config.broker.dead] {
-        let depth = inspector.depth(route)?.with_context(|| format!("it has no queue {}", route.queue))?;
+        let depth = inspector
+            .depth(route)?
+            .with_context(|| format!("it has no queue {} yet; `run` declares it", route.queue))?;
         queues.push(Queue { queue: route.queue.clone(), ready: depth.ready, consumers: depth.consumers });
     }
     Ok((queues, inspector.alarm()?))

@@ -1,5 +1,6 @@
 //! Reading an object back from the stores, and judging each copy.
 
+use std::cell::RefCell;
 use std::fmt;
 
 use crate::message::content::Digest;
@@ -41,6 +42,27 @@ impl Survey {
         Self::until(stores, digest, read, false)
     }
 
+    /// The same, with each store's object if that is good.
+    pub fn with_objects(
+        stores: &Stores,
+        digest: Option<Digest>,
+        read: impl Fn(&Store) -> Read,
+    ) -> (Self, Vec<Option<Object>>) {
+        let found = RefCell::new(Vec::new());
+        let survey = Self::take(stores, digest, |store| {
+            let result = read(store);
+            found.borrow_mut().push(if let Ok(Found::Object(object)) = &result {
+                Some(object.clone())
+            } else {
+                None
+            });
+            result
+        });
+        let objects = found.take().into_iter().zip(&survey.copies);
+        let good = objects.map(|(object, copy)| object.filter(|_| matches!(copy, CopyState::Good))).collect();
+        (survey, good)
+    }
+
     /// Downloads from each of the stores that are `asked` in turn, until one has the bytes of `digest`.
     pub fn download(stores: &Stores, key: &str, digest: Digest, asked: impl Fn(&Store) -> bool) -> Self {
         let read =
@@ -70,11 +92,17 @@ impl Survey {
                     CopyState::Good
                 }
                 Ok(Found::Archived(head)) => match head.zip(expected) {
-                    Some((head, digest)) if head.size != digest.size => CopyState::Different,
+                    Some((head, digest))
+                        if head.size != digest.size
+                            && !store.bucket.config.keyring.may_encrypt_to(digest.size, head.size) =>
+                    {
+                        CopyState::Different
+                    }
                     both => CopyState::Archived {
                         is_proven: both.is_some_and(|(head, digest)| head.etag == Some(digest.md5)),
                     },
                 },
+                Ok(Found::Damaged) => CopyState::Different,
                 Ok(Found::Nothing) => CopyState::Absent,
                 Err(error) => CopyState::Unreadable(error),
             });
@@ -105,6 +133,11 @@ impl Survey {
             .zip(&self.copies)
             .filter(|(_, copy)| matches!(copy, CopyState::Good | CopyState::Archived { is_proven: true }));
         good.map(|(store, _)| store.name().to_owned()).collect()
+    }
+
+    /// Whether each store has a good copy, or none.
+    pub fn is_certain(&self) -> bool {
+        self.copies.iter().all(|copy| matches!(copy, CopyState::Good | CopyState::Absent))
     }
 
     pub fn any_unreadable(&self) -> bool {

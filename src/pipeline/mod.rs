@@ -22,12 +22,14 @@ use crate::flow::memory::Budget;
 use crate::ledger::batch::Batcher;
 use crate::ledger::claim::{Claim, Grant};
 use crate::ledger::record::Receipt;
+use crate::message::keyring::Keyring;
 use crate::message::outcome::{Failure, Outcome, Reason};
 use crate::store::{Store, Stores};
 
 pub struct Pipeline {
     pub db: Arc<Db>,
     pub stores: Stores,
+    keyring: Keyring,
     claims: Arc<Batcher<Claim>>,
     receipts: Arc<Batcher<Arc<Receipt>>>,
     unfinished: Unfinished,
@@ -55,6 +57,7 @@ impl Pipeline {
             claims: Batcher::new(db.clone()),
             receipts: Batcher::new(db.clone()),
             db,
+            keyring: config.keyring.clone(),
             unfinished: Unfinished::default(),
             upload_timeout: config.upload.timeout,
             lease_length: config.upload.timeout + config.database.timeout,
@@ -86,7 +89,7 @@ fn row_locked() -> Failure {
 impl From<db::Error> for Outcome {
     fn from(error: db::Error) -> Self {
         match error {
-            db::Error::Unavailable(_) | db::Error::DiskFull => Self::Outage,
+            db::Error::Unavailable(_) | db::Error::DiskFull | db::Error::WrongKey(_) => Self::Outage,
             db::Error::Locked => row_locked().into(),
             db::Error::Refused(_) | db::Error::Unfit(_) => {
                 Reason::RowRefused.because(error.to_string()).into()

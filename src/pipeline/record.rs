@@ -127,9 +127,7 @@ fn ended_leases(grant: &Grant, in_doubt: &[&str]) -> Vec<String> {
 fn delete_erased(store: &Store, material: &Material) {
     if let Err(error) = store.purge(&material.key) {
         log::warn!(
-            "cannot delete an erased upload store={} certify_id={:?} cause=\"{error}\"",
-            store.name(),
-            material.certify_id
+            store = store.name(), certify_id:% = material.certify_id, cause:% = error; "cannot delete an erased upload"
         );
     }
 }

@@ -51,7 +51,7 @@ impl Pipeline {
             username: verification.username.clone().unwrap_or_default(),
             certify_id: verification.certify_id.clone(),
             key,
-            content,
+            content: self.keyring.seal(&content)?,
             size_in_memory: digest.size,
         });
         let stores = targets.iter().map(|store| store.name().to_owned()).collect();

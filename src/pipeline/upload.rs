@@ -17,13 +17,17 @@ impl Pipeline {
     }
 
     fn claim_upload_record(&self, prepared: &mut Prepared, recall: &Stop) -> Step<Outcome> {
-        let (material, mut grant) = self.claim(prepared)?;
+        let (mut material, mut grant) = self.claim(prepared)?;
         if !grant.row_exists {
             return Err(self.row_missing().into());
         }
         let lacking: Vec<_> = self.stores.iter().filter(|store| !holds(&grant, store)).collect();
         if lacking.is_empty() && grant.has_url && grant.was_stored {
             return Ok(Outcome::Duplicate);
+        }
+        if self.keyring.encrypts() && !lacking.is_empty() {
+            let sealed = self.keyring.seal(&material.content).expect("material from a message is plain");
+            Arc::make_mut(&mut material).content = sealed;
         }
         let lease = self.lease(&material, &grant);
         let upload = Upload {

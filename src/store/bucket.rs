@@ -1,5 +1,7 @@
 //! The requests that one bucket takes.
 
+use std::cell::Cell;
+use std::io::Read;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,10 +19,11 @@ use super::credentials::Credentials;
 use super::encryption::{self, Encryption, Method};
 use super::error::{Class, Error};
 use super::listing::{self, Marker, Page, Scope};
+use super::recorder::Recorder;
 use super::sign::{Query, Signer, query_string};
 use crate::config::store::{Kind, StoreConfig};
 use crate::message::content::{Content, Digest};
-use crate::message::key;
+use crate::message::{key, keyring};
 use crate::support::net::{Bounds, Permission};
 use crate::support::timer::Timer;
 use crate::support::tls::Trust;
@@ -56,9 +59,15 @@ pub enum PublicHost {
 }
 
 /// An object that was read.
+#[derive(Clone)]
 pub struct Object {
+    /// That of its material, which it may hold encrypted.
     pub digest: Digest,
-    /// Its bytes, unless there were more than were to be kept.
+    pub is_encrypted: bool,
+    /// It is stored as it would be stored today.
+    pub is_current: bool,
+    pub has_versions: bool,
+    /// Its bytes as they are stored, unless there were more than were to be kept.
     pub content: Option<Content>,
 }
 
@@ -73,8 +82,10 @@ pub struct Head {
 #[derive(Clone, Copy)]
 enum Action<'a> {
     Put(&'a Content, Method, Option<&'a Permission>),
+    /// It leaves the digest of the material here, if that is encrypted.
     Get {
         keep: usize,
+        decrypted: &'a Cell<Option<Result<Digest, keyring::Error>>>,
     },
     Head,
     Delete,
@@ -131,11 +142,12 @@ impl Bucket {
     /// Writes material, with the encryption that the last probe chose.
     pub fn put(&self, key: &str, content: &Content, permission: &Permission) -> Result<(), Error> {
         let (config, encryption) = (&self.config, &self.learned.encryption);
+        assert!(config.keyring.is_current(&content.start()), "material is sealed before it is sent");
         let method = *encryption.method.lock();
         let mut answer = match self.put_with(key, content, method, Some(permission)) {
             // An earlier attempt may have landed without an answer.
             Err(error) if error.class == Class::Retained => {
-                let found = self.get(key, 0).ok().flatten();
+                let found = self.get(key, None, 0).ok().flatten();
                 return found.filter(|found| found.digest == content.digest).map(drop).ok_or(error);
             }
             result => result?,
@@ -166,13 +178,34 @@ impl Bucket {
         self.signed(key, &[], Action::Put(content, method, permission)).map(|(answer, _)| answer)
     }
 
-    /// Digests an object, and keeps its bytes if there are at most `keep`.
+    /// Digests an object or one version of it, and keeps it if its material has at most `keep` bytes.
     /// Returns `None` if the store says that there is no such object.
-    pub fn get(&self, key: &str, keep: usize) -> Result<Option<Object>, Error> {
-        Ok(unless_absent(self.signed(key, &[], Action::Get { keep }))?.map(|(answer, digest)| Object {
+    pub fn get(&self, key: &str, version: Option<&str>, keep: usize) -> Result<Option<Object>, Error> {
+        let (keyring, query, decrypted) =
+            (&self.config.keyring, version.map(|id| ("versionId", id)), Cell::new(None));
+        let keep = if keep == 0 { 0 } else { keyring.max_stored_size(keep) };
+        let action = Action::Get { keep, decrypted: &decrypted };
+        let Some((answer, stored)) = unless_absent(self.signed(key, query.as_slice(), action))? else {
+            return Ok(None);
+        };
+        let digest = decrypted.take().transpose()?.unwrap_or(stored);
+        Ok(Some(Object {
             digest,
-            content: (digest.size <= keep).then(|| Content::digested(answer.into_body(), digest)),
+            is_encrypted: digest != stored,
+            is_current: keyring.is_current(answer.body()),
+            has_versions: answer.version().is_some(),
+            content: (stored.size <= keep)
+                .then(|| Content::digested(answer.into_body(), stored).holding(digest)),
         }))
+    }
+
+    fn digest_if_encrypted(&self, body: &mut dyn Read) -> Option<Result<Digest, keyring::Error>> {
+        let mut start = Vec::new();
+        body.take(64).read_to_end(&mut start).ok()?;
+        keyring::is_encrypted(&start).then(|| {
+            let material = Recorder::new(self.config.keyring.open(start.chain(body))?, 0, 0);
+            material.finish().map(|(_, digest)| digest).map_err(|_| keyring::Error::Damaged)
+        })
     }
 
     /// It works on an archived object too. A missing one is an error, since the answer cannot say what is missing.
@@ -247,17 +280,19 @@ impl Bucket {
         let (answer, digest) = match action {
             Action::Put(content, _, permission) => {
                 // With a length, ureq does not chunk the body, which OSS would refuse.
-                request.headers_mut().insert(CONTENT_LENGTH, content.digest.size.into());
+                request.headers_mut().insert(CONTENT_LENGTH, content.stored.size.into());
                 bounds.permission = permission.cloned();
                 let mut reader = content.reader();
-                client.send(request.map(|()| SendBody::from_reader(&mut reader)), bounds, 0)?
+                client.send(request.map(|()| SendBody::from_reader(&mut reader)), bounds, 0, |_| ())?
             }
-            Action::Get { keep } => client.send(request, bounds, keep)?,
-            Action::Describe => client.send(request, bounds, MAX_DOCUMENT_BYTES)?,
-            Action::Head | Action::Delete => client.send(request, bounds, 0)?,
+            Action::Get { keep, decrypted } => {
+                client.send(request, bounds, keep, |body| decrypted.set(self.digest_if_encrypted(body)))?
+            }
+            Action::Describe => client.send(request, bounds, MAX_DOCUMENT_BYTES, |_| ())?,
+            Action::Head | Action::Delete => client.send(request, bounds, 0, |_| ())?,
         };
         let succeeded = match action {
-            Action::Put(content, ..) => answer.confirms_put(&content.digest.md5),
+            Action::Put(content, ..) => answer.confirms_put(&content.stored.md5),
             Action::Get { .. } | Action::Head => answer.holds_object(&digest.md5),
             Action::Delete => answer.confirms_delete(),
             Action::Describe => answer.status() == 200 && !answer.is_error(),
@@ -283,8 +318,10 @@ impl Bucket {
         let headers = request.headers_mut();
         headers.reserve(9);
         if let Action::Put(content, encryption, _) = action {
-            headers.insert(CONTENT_MD5, STANDARD.encode(content.digest.md5).try_into()?);
-            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            headers.insert(CONTENT_MD5, STANDARD.encode(content.stored.md5).try_into()?);
+            let media_type =
+                if content.is_encrypted() { "application/octet-stream" } else { "application/json" };
+            headers.insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
             encryption.add_headers(&self.config, headers)?;
         }
         Ok(request)

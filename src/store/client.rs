@@ -1,16 +1,16 @@
 //! ureq, set up for one request at a time on one connection.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use md5::{Digest as _, Md5};
 use parking_lot::Mutex;
 use ureq::http::{Request, Response};
 use ureq::{Agent, AsSendBody, Body};
 
 use super::answer::Answer;
 use super::error::Error;
+use super::recorder::Recorder;
 use super::transport::{Dialer, ResolveOnConnect, SharedBounds};
 use crate::message::content::Digest;
 use crate::support::net::Bounds;
@@ -45,27 +45,20 @@ impl Client {
     }
 
     /// Reads the answer to its end, which is what frees the connection for the next request.
-    /// All of the body is digested. It is kept up to `keep` bytes, or the size of a page.
+    /// All of the body is digested, and shown to `look`. It is kept up to `keep` bytes, or the size of a page.
     pub fn send(
         &mut self,
         request: Request<impl AsSendBody>,
         bounds: Bounds,
         keep: usize,
+        look: impl FnOnce(&mut dyn Read),
     ) -> Result<(Answer, Digest), Error> {
         let (head, body) = self.begin(request, bounds)?.into_parts();
-        let (mut kept, mut md5, mut size) = (Vec::with_capacity(keep), Md5::new(), 0);
-        let buffer_size =
-            body.content_length().map_or(MAX_PAGE_BYTES, |length| (length as usize).clamp(1, 16 << 10));
-        let mut reader =
-            BufReader::with_capacity(buffer_size, body.into_with_config().limit(MAX_OBJECT_BYTES).reader());
-        while let bytes @ [_, ..] = reader.fill_buf().map_err(ureq::Error::from)? {
-            let count = bytes.len();
-            kept.extend(&bytes[..count.min(keep.max(MAX_PAGE_BYTES) - kept.len())]);
-            md5.update(bytes);
-            size += count;
-            reader.consume(count);
-        }
-        Ok((Answer(Response::from_parts(head, kept)), Digest { md5: md5.finalize().into(), size }))
+        let mut body =
+            Recorder::new(body.into_with_config().limit(MAX_OBJECT_BYTES).reader(), keep, MAX_PAGE_BYTES);
+        look(&mut body);
+        let (kept, digest) = body.finish().map_err(ureq::Error::from)?;
+        Ok((Answer(Response::from_parts(head, kept)), digest))
     }
 
     /// Reads only the start of the answer. One that breaks off has still been given.

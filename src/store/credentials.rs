@@ -34,7 +34,7 @@ impl Credentials {
             trust: trust.clone(),
             keys: RwLock::new(None),
             last_load: Mutex::new(None),
-            outage: Outage::new(format!("service=credentials store={}", config.name)),
+            outage: Outage::of_store("credentials", &config.name),
         });
         if matches!(config.keys, KeySource::InstanceRole(_)) {
             let watched = Arc::downgrade(&credentials);
@@ -100,10 +100,9 @@ impl Credentials {
         if keys.as_deref() == Some(&new) {
             return;
         }
-        match new.expires.map(humantime::format_rfc3339_seconds) {
-            Some(expires) => log::info!("using new keys store={} expires={expires}", self.config.name),
-            None if keys.is_some() => log::info!("using new keys store={}", self.config.name),
-            None => {}
+        let expires = new.expires.map(|moment| humantime::format_rfc3339_seconds(moment).to_string());
+        if expires.is_some() || keys.is_some() {
+            log::info!(store:% = self.config.name, expires = expires.as_deref(); "using new keys");
         }
         *keys = Some(new.into());
     }

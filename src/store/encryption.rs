@@ -105,8 +105,7 @@ impl Encryption {
         if warned.is_none_or(|last| last.elapsed() > WARN_EVERY) {
             *warned = Some(Instant::now());
             log::warn!(
-                "an upload was to be encrypted at rest, and the store does not confirm it store={}",
-                config.name
+                store:% = config.name; "an upload was to be encrypted at rest, and the store does not confirm it"
             );
         }
     }

@@ -3,6 +3,7 @@
 use std::io;
 
 use super::answer::Answer;
+use crate::message::keyring;
 use crate::support::net::NotPermitted;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -36,6 +37,8 @@ pub enum Class {
     Archived,
     /// The object exists, and a retention policy forbids changing it.
     Retained,
+    /// The object is encrypted, and fails its own check.
+    Damaged,
     /// The worker gave the request up, which says nothing about the store.
     Withdrawn,
 }
@@ -47,7 +50,7 @@ impl Class {
 
     /// Whether it says nothing against the store as a whole.
     pub fn is_about_the_object(self) -> bool {
-        matches!(self, Self::Object | Self::Absent | Self::Archived | Self::Retained)
+        matches!(self, Self::Object | Self::Absent | Self::Archived | Self::Retained | Self::Damaged)
     }
 
     /// Whether the store may yet commit an upload that ended so.
@@ -125,6 +128,15 @@ impl From<ureq::Error> for Error {
             _ => Class::Transient,
         };
         Self::new(class, error.to_string())
+    }
+}
+
+impl From<keyring::Error> for Error {
+    fn from(error: keyring::Error) -> Self {
+        Self::new(
+            if error == keyring::Error::Damaged { Class::Damaged } else { Class::Object },
+            error.to_string(),
+        )
     }
 }
 

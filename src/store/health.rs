@@ -83,7 +83,7 @@ impl Health {
                 may_be_public: false,
             }),
             changed: Condvar::new(),
-            outage: Outage::new(format!("service=store store={name}")),
+            outage: Outage::of_store("store", name),
             up: METRICS.store_up.get_or_create_owned(&label),
             errors: METRICS.upload_errors.get_or_create_owned(&label),
             seconds: METRICS.upload_seconds.get_or_create_owned(&label),
@@ -178,10 +178,10 @@ impl Health {
             state.breaker.take_out(if in_service { Instant::now() } else { began });
         } else {
             match &verdict {
-                Ok(Ok(Privacy::PublicHostForbidden)) => log::warn!("{PUBLIC_HOST_FORBIDDEN} store={name}"),
+                Ok(Ok(Privacy::PublicHostForbidden)) => log::warn!(store = name; "{PUBLIC_HOST_FORBIDDEN}"),
                 Ok(Ok(Privacy::PublicUrlUnreachable(cause))) => {
                     log::warn!(
-                        "cannot reach the public URL, so its privacy is untested store={name} cause={cause:?}"
+                        store = name, cause:%; "cannot reach the public URL, so its privacy is untested"
                     );
                 }
                 _ => {}

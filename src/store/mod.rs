@@ -13,6 +13,7 @@ pub mod listing;
 pub mod privacy;
 pub mod probe;
 mod purge;
+mod recorder;
 pub mod settings;
 mod sign;
 mod traffic;
@@ -50,6 +51,7 @@ const LINE_NOTICE_AFTER: Duration = Duration::from_mins(10);
 pub enum Found {
     Nothing,
     Object(Object),
+    Damaged,
     /// An object that must be restored before it can be read. Describing it is a right of its own on COS.
     Archived(Option<Head>),
 }
@@ -90,7 +92,7 @@ impl Store {
         permission: &Permission,
         ticket: &Arc<Ticket>,
     ) -> Result<(), Error> {
-        let size = material.content.digest.size;
+        let size = material.content.stored.size;
         let result = self.traffic.send(&self.traffic.uploads, ticket, size, || {
             if !self.in_service() {
                 return Err(self.out_of_service());
@@ -163,13 +165,14 @@ impl Store {
     }
 
     fn read(&self, key: &str, expected: usize, keep: usize) -> Result<Found, Error> {
-        self.request(expected, || match self.bucket.get(key, keep) {
+        self.request(expected, || match self.bucket.get(key, None, keep) {
             Ok(Some(object)) => {
                 let size = object.digest.size;
                 self.last_read_bytes.store(size, Relaxed);
                 Ok((Found::Object(object), size))
             }
             Ok(None) => Ok((Found::Nothing, 0)),
+            Err(error) if error.class == Class::Damaged => Ok((Found::Damaged, 0)),
             Err(error) if error.class == Class::Archived => {
                 Ok((Found::Archived(self.bucket.head(key).ok()), 0))
             }
@@ -196,9 +199,8 @@ impl Store {
                 .is_none_or(|last| last.elapsed() > LINE_NOTICE_AFTER)
         {
             log::info!(
-                "the line limits the rate of uploads store={} mbit_per_second={:.1} limit={limit}",
-                self.name(),
-                rate * 8e-6
+                store = self.name(), mbit_per_second = (rate * 8e-5).round() / 10.0, limit;
+                "the line limits the rate of uploads"
             );
         }
     }

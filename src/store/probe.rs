@@ -17,7 +17,7 @@ const RETAINED_OBJECT_SERVES: Duration = Duration::from_mins(30);
 
 /// Whether the store answers and knows our credentials, found without writing to it.
 pub fn ping(bucket: &Bucket) -> Result<(), Error> {
-    match despite_throttling(|| bucket.get(&new_key(bucket), 0)) {
+    match despite_throttling(|| bucket.get(&new_key(bucket), None, 0)) {
         // Write-only credentials get this, and are enough.
         Err(error) if error.code == "AccessDenied" => Ok(()),
         result => result.map(drop),
@@ -107,7 +107,7 @@ impl<'a> Probe<'a> {
 
     /// Whether the store gives back what was written.
     pub fn read(&self) -> Result<bool, Error> {
-        let found = despite_throttling(|| self.bucket.get(&self.key, 0))?;
+        let found = despite_throttling(|| self.bucket.get(&self.key, None, 0))?;
         Ok(found.is_some_and(|found| found.digest == self.content.digest))
     }
 

@@ -2,7 +2,7 @@
 
 use super::error::{Class, Error};
 use super::listing::{Entry, Scope};
-use super::{Found, Store, settings};
+use super::{Found, Object, Store, settings};
 
 impl Store {
     /// Succeeds only if no version of the object is left.
@@ -34,6 +34,30 @@ impl Store {
                 Err(error) => Err(error),
             },
         }
+    }
+
+    /// Deletes the old versions of `object` that hold its material in an earlier form. It fails if any other is left.
+    pub fn purge_old_forms(&self, key: &str, object: &Object) -> Result<(), Error> {
+        let versions = match self.versions_of(key) {
+            Err(error) if !object.has_versions && !error.class.is_transient() => return Ok(()),
+            result => result.map_err(|error| error.while_doing("cannot list its old versions"))?,
+        };
+        let mut result = Ok(());
+        for entry in versions.iter().filter(|entry| !entry.is_latest && !entry.is_delete_marker) {
+            let id = Some(entry.version.as_deref().unwrap_or("null"));
+            match self.request(entry.size, || Ok((self.bucket.get(key, id, 0)?, entry.size)))? {
+                Some(old) if old.is_current => {}
+                Some(old) if old.digest == object.digest => {
+                    _ = self.small_request(|| self.bucket.delete(key, id))?
+                }
+                Some(_) => {
+                    result =
+                        Err(Error::new(Class::Object, "an old version has other bytes; delete it yourself"))
+                }
+                None => {}
+            }
+        }
+        result
     }
 
     /// The keys under `prefix` that are `wanted`, with those that only an old version has.

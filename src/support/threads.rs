@@ -15,7 +15,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) {
 
 fn exit_unless_started<T>(started: std::io::Result<T>) {
     if let Err(error) = started {
-        log::error!("cannot start a thread; lower worker.threads or raise the task limit cause=\"{error}\"");
+        log::error!(cause:% = error; "cannot start a thread; lower worker.threads or raise the task limit");
         log::logger().flush();
         std::process::exit(1);
     }

@@ -13,6 +13,7 @@ use super::republisher::Outbound;
 use crate::broker::subscription::{Next, Subscription, Tag};
 use crate::broker::{Broker, Error};
 use crate::config::Config;
+use crate::db;
 use crate::flow::prefetch::Prefetch;
 use crate::jobs::hand_back;
 use crate::ledger::held::State;
@@ -55,18 +56,18 @@ struct Session<'a, 'b> {
 }
 
 impl Intake {
-    /// Consumes until a stop is requested. Fails only if the queues do not match the configuration.
-    pub fn run(&self) -> Result<(), Error> {
+    /// Consumes until a stop is requested. Fails only if the queues or the keys do not match the configuration.
+    pub fn run(&self) -> anyhow::Result<()> {
         // The queues are made at once, even if an outage keeps intake from starting.
         if let Err(error @ Error::Mismatch(_)) = self.broker.declare() {
-            return Err(error);
+            return Err(error.into());
         }
-        let (outage, pause) = (Outage::new("service=rabbitmq"), Outage::new("intake=paused"));
+        let (outage, pause) = (Outage::new("service", "rabbitmq"), Outage::new("intake", "paused"));
         let (mut backoff, mut connection_was_lost) = (Backoff::new(), false);
         let mut prefetch = Prefetch::new(self.config.prefetch(), &self.config.memory.messages);
         while !self.stop.requested() {
             let began = Instant::now();
-            if let Some(reason) = self.reason_to_pause() {
+            if let Some(reason) = self.reason_to_pause()? {
                 pause.report(&reason);
                 self.vitals.set_idle(Some(format!("paused: {reason}")));
                 self.stop.sleep(Duration::from_secs(1));
@@ -83,12 +84,13 @@ impl Intake {
                     outage.end();
                     self.consume(subscription, &recall, connection_was_lost)
                 });
+            METRICS.in_flight.set(0);
             self.take_back_unstarted(&recall);
             self.copies.drain().for_each(drop);
             // A cut that a slow delivery caused does not repeat, so its message need not be sent round.
             connection_was_lost = result.is_err() && !prefetch.was_just_cut();
             match result {
-                Err(error @ Error::Mismatch(_)) => return Err(error),
+                Err(error @ Error::Mismatch(_)) => return Err(error.into()),
                 Err(error) => {
                     outage.report(&error);
                     self.vitals.set_idle(Some(error.to_string()));
@@ -104,13 +106,14 @@ impl Intake {
         Ok(())
     }
 
-    fn reason_to_pause(&self) -> Option<String> {
+    fn reason_to_pause(&self) -> Result<Option<String>, db::Error> {
         let Pipeline { db, stores, .. } = &*self.pipeline;
-        if let Err(error) = db.get_ready() {
-            return Some(error.to_string());
+        match db.get_ready() {
+            Err(error @ db::Error::WrongKey(_)) => return Err(error),
+            Err(error) => return Ok(Some(error.to_string())),
+            Ok(()) => stores.wait_for_first_probes(),
         }
-        stores.wait_for_first_probes();
-        stores.outage()
+        Ok(stores.outage())
     }
 
     fn should_go_on(&self) -> bool {
@@ -124,9 +127,7 @@ impl Intake {
         after_lost_connection: bool,
     ) -> Result<(), Error> {
         log::info!(
-            "consuming queue={:?} prefetch={}",
-            self.config.broker.main.queue,
-            subscription.prefetch()
+            queue:% = self.config.broker.main.queue, prefetch = subscription.prefetch(); "consuming"
         );
         self.vitals.set_idle(None);
         let reports = crossbeam_channel::unbounded();
@@ -184,6 +185,7 @@ impl Session<'_, '_> {
             Next::Event(report) => self.act_on_reports(report)?,
             Next::Nothing => {}
         }
+        METRICS.in_flight.set(self.subscription.held() as i64);
         self.intake.vitals.caught_up_to(self.subscription.oldest_unacked().unwrap_or_else(Instant::now));
         Ok(())
     }
@@ -202,6 +204,7 @@ impl Session<'_, '_> {
                 }
             }
         }
+        acks.iter().for_each(|tag| METRICS.message_seconds.observe(tag.arrived.elapsed().as_secs_f64()));
         self.subscription.ack(acks)
     }
 

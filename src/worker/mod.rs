@@ -17,7 +17,7 @@ use sd_notify::NotifyState;
 
 use self::intake::Intake;
 use self::pool::Pool;
-use crate::broker::{self, Broker};
+use crate::broker::Broker;
 use crate::config::Config;
 use crate::db::Db;
 use crate::observe::vitals::{Vitals, notify};
@@ -55,7 +55,7 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
     let (alive, ended) = crossbeam_channel::unbounded();
     jobs::start(config, &pipeline, &stop, &alive);
     threads::spawn("intake", move || _ = alive.send(intake.run()));
-    log::info!("started version={} threads={}", env!("CARGO_PKG_VERSION"), config.threads);
+    log::info!(version = env!("CARGO_PKG_VERSION"), threads = config.threads; "started");
     notify(NotifyState::Ready);
 
     supervise(&stop, &vitals, &pipeline.db, &ended)?;
@@ -73,7 +73,7 @@ fn supervise(
     stop: &Stop,
     vitals: &Vitals,
     db: &Db,
-    ended: &Receiver<Result<(), broker::Error>>,
+    ended: &Receiver<anyhow::Result<()>>,
 ) -> anyhow::Result<()> {
     let mut last_well = Instant::now();
     while !stop.requested() {

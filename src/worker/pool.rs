@@ -132,7 +132,7 @@ impl Pool {
             Err(failure) => (String::new(), failure.into()),
         };
         if redelivered {
-            log::info!("redelivery certify_id={certify_id:?}");
+            log::info!(certify_id:%; "redelivery");
         }
         let ending = match outcome {
             Outcome::Stored => "stored",
@@ -141,13 +141,13 @@ impl Pool {
             Outcome::Failed(failure) => return Report::Failed(tag, Box::new((message, failure))),
             Outcome::Outage => return Report::Outage,
         };
-        log::debug!("{ending} certify_id={certify_id:?}");
+        log::debug!(certify_id:%; "{ending}");
         METRICS.count(ending);
         // A copy that stays is sent again when overdue, and then ends as a duplicate.
         if (redelivered || message.envelope.history != History::default())
             && let Err(error) = held::forget_retry(&self.pipeline.db, &message)
         {
-            log::debug!("a retry copy stays for now certify_id={certify_id:?} cause={:?}", error.to_string());
+            log::debug!(certify_id:%, cause:% = error; "a retry copy stays for now");
         }
         Report::Ack(tag)
     }

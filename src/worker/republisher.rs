@@ -23,7 +23,7 @@ use crate::message::label::Label;
 use crate::message::outcome::Fate;
 use crate::observe::metrics::METRICS;
 use crate::observe::outage::Outage;
-use crate::support::threads;
+use crate::support::{redact, threads};
 
 pub struct Outbound {
     pub tag: Tag,
@@ -43,7 +43,7 @@ pub fn start(config: &Config, broker: &Broker, db: &Arc<Db>) -> Arc<Queue<Outbou
 
     let (settings, db) = (broker.config.clone(), db.clone());
     threads::spawn("republisher", move || {
-        let outage = Outage::new("job=republish");
+        let outage = Outage::new("job", "republish");
         for batch in batches {
             let key = |fate| if fate == Fate::Retry { &*settings.retry.key } else { &*settings.dead.key };
             let results = publisher.publish_own(batch.iter().map(|copy| (key(copy.fate), &copy.message)));
@@ -131,7 +131,14 @@ impl Outbound {
     /// A dead letter is logged where it is kept.
     fn report_safe(self) {
         if self.fate == Fate::Retry {
-            log::warn!("retrying {}", Label::of(&self.message));
+            let Label { certify_id, reason, last_error, retry_count, .. } = Label::of(&self.message);
+            log::warn!(
+                certify_id:% = redact::name(&certify_id.unwrap_or_default()),
+                retry_count,
+                reason:% = reason.unwrap_or_default(),
+                last_error:% = last_error.unwrap_or_default();
+                "retrying"
+            );
         }
         METRICS.count(if self.fate == Fate::Retry { "retried" } else { "dead" });
         self.report(Report::Ack);

@@ -30,6 +30,8 @@ pub struct Row {
     pub id: String,
     /// `None` if it is over the limit, and so was not read.
     pub content: Option<Bytes>,
+    /// It is stored as it would be stored today.
+    pub is_current: bool,
     pub exchange: Option<String>,
     pub routing_key: Option<String>,
     pub class_type: Option<String>,
@@ -121,6 +123,7 @@ fn mark_sent(tx: &mut Tx, table: &Table, limit: usize, max_bytes: usize) -> Resu
 fn with_contents(tx: &mut Tx, table: &Table, rows: &[PgRow], max_size: usize) -> Result<Vec<Row>, Error> {
     let (Table { name, id_type, .. }, (_, bytes)) = (table, table.content());
     let size = |row: &PgRow| row.get::<_, i64>(4) as usize;
+    let max_size = if table.is_own() { tx.keyring.max_stored_size(max_size) } else { max_size };
     let wanted: Vec<_> = rows.iter().filter(|row| size(row) <= max_size).collect();
     tx.allow_for(wanted.iter().map(|row| size(row)).sum())?;
     let sql = format!(
@@ -128,13 +131,32 @@ fn with_contents(tx: &mut Tx, table: &Table, rows: &[PgRow], max_size: usize) ->
     );
     let found = tx.query(&sql, &[&column(&wanted, |row| row.get::<_, &str>(0))])?;
     let contents: HashMap<&str, &[u8]> = found.iter().map(|row| (row.get(0), row.get(1))).collect();
-    Ok(column(rows, |row| Row {
-        id: row.get(0),
-        content: contents.get(row.get::<_, &str>(0)).copied().map(Bytes::copy_from_slice),
-        exchange: row.get(1),
-        routing_key: row.get(2),
-        class_type: row.get(3),
-    }))
+    let read = |row: &PgRow| {
+        let (id, stored) = (row.get::<_, &str>(0), contents.get(row.get::<_, &str>(0)).copied());
+        let content = stored.map(|stored| match table.is_own() {
+            true => tx.keyring.decrypt(stored, stored.len()).map(Bytes::from),
+            false => Ok(Bytes::copy_from_slice(stored)),
+        });
+        Ok(Row {
+            id: id.into(),
+            content: content
+                .transpose()
+                .map_err(|error| Error::Unfit(format!("row {id} of {name}: {error}")))?,
+            is_current: stored.is_none_or(|stored| tx.keyring.is_current(stored)),
+            exchange: row.get(1),
+            routing_key: row.get(2),
+            class_type: row.get(3),
+        })
+    };
+    rows.iter().map(read).collect()
+}
+
+/// Stores these rows of [`Table::own`] again, as they would be stored today. Says how many were still there.
+pub fn rewrite(db: &Db, rows: Vec<Row>) -> Result<u64, Error> {
+    db.transaction(move |tx| {
+        let contents = column(&rows, |row| (row.id.clone(), row.content.as_deref().unwrap_or_default()));
+        tx.rewrite_bodies(Table::own().name, ("message_id", "text"), ("content", ""), &contents)
+    })
 }
 
 pub struct Setback {
@@ -239,7 +261,20 @@ pub fn page_holding(db: &Db, table: &Table, text: &'static str, after: String) -
     let table = table.clone();
     db.transaction(move |tx| {
         let rows = tx.query(&sql, &[&after, &text.as_bytes()])?;
-        with_contents(tx, &table, &rows, usize::MAX)
+        with_contents(tx, &table, &rows, usize::MAX / 2)
+    })
+}
+
+/// The content of one row, unless it has arrived since.
+pub fn content_of(db: &Db, table: &Table, id: String) -> Result<Option<Bytes>, Error> {
+    let (Table { name, id_type, .. }, (size, _)) = (table, table.content());
+    let sql = format!(
+        "SELECT {COLUMNS}, {size}::bigint FROM {name} WHERE message_id = $1::{id_type} AND content IS NOT NULL"
+    );
+    let table = table.clone();
+    db.transaction(move |tx| {
+        let rows = tx.query(&sql, &[&id])?;
+        Ok(with_contents(tx, &table, &rows, usize::MAX / 2)?.pop().and_then(|row| row.content))
     })
 }
 

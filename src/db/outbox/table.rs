@@ -29,6 +29,11 @@ impl Table {
         Self { name: "identity_uploader_outbox", id_type: "text".into(), content_type: "bytea".into() }
     }
 
+    /// Only that one is ever encrypted.
+    pub fn is_own(&self) -> bool {
+        self.name != SHARED_NAME
+    }
+
     /// A large object is only a number in its row.
     pub fn holds_its_content(&self) -> bool {
         self.content_type != "oid"

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::ops::search::remaining::Remaining;
+
 #[derive(Serialize)]
 pub struct Receipt {
     pub erased: Vec<String>,
@@ -21,15 +23,6 @@ pub struct Preview<'a> {
     pub remaining: Vec<&'a Remaining>,
 }
 
-/// A copy that is still there, or a place that should have been searched and was not.
-#[derive(Serialize)]
-pub struct Remaining {
-    pub certify_id: Option<String>,
-    pub store: String,
-    pub key: Option<String>,
-    pub error: String,
-}
-
 /// A place that no erase can search.
 #[derive(Serialize)]
 pub struct OutOfReach {
@@ -40,16 +33,6 @@ pub struct OutOfReach {
 impl Receipt {
     pub fn is_complete(&self) -> bool {
         self.remaining.is_empty() && self.unmatched.is_empty()
-    }
-}
-
-impl Remaining {
-    pub fn copy(certify_id: &str, store: &str, key: Option<&str>, error: impl ToString) -> Self {
-        Self { certify_id: Some(certify_id.into()), key: key.map(String::from), ..Self::place(store, error) }
-    }
-
-    pub fn place(store: &str, error: impl ToString) -> Self {
-        Self { certify_id: None, store: store.into(), key: None, error: error.to_string() }
     }
 }
 

@@ -55,9 +55,16 @@ pub fn examine(verifier: &Verifier, listed: &Listed, owner: Option<Verification>
 /// Notes each copy that has the ledger's size or, where there is none, the size of all the others.
 fn tally(verifier: &Verifier, listed: &Listed, owner: &Verification) {
     let agreed = Some(listed.copies[0]).filter(|first| listed.copies.iter().all(|copy| copy == first));
-    let right = owner.digest.map(|digest| Copy::Size(digest.size)).or(agreed);
+    let is_right = |size: usize| match owner.digest {
+        // The ledger cannot know the size of an encrypted copy, but all stores get the same one.
+        Some(digest) if verifier.config.keyring.may_encrypt_to(digest.size, size) => {
+            listed.copies.iter().all(|copy| !matches!(*copy, Copy::Size(other) if other != size))
+        }
+        Some(digest) => size == digest.size,
+        None => agreed.is_some(),
+    };
     for (tally, copy) in verifier.tallies.iter().zip(&listed.copies) {
-        if matches!(copy, Copy::Size(1..)) && Some(*copy) == right {
+        if matches!(*copy, Copy::Size(size @ 1..) if is_right(size)) {
             tally.note_listed(&listed.key);
         }
     }

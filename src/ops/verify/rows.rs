@@ -21,9 +21,8 @@ pub fn examine(verifier: &Verifier, found: &Verification) -> Vec<Finding> {
     let finding =
         |store: Option<&str>, problem, remedy| Finding::new(Some(&found.certify_id), store, problem, remedy);
     let has_wrong_url = outside::has_wrong_url(found, stores, key);
-    let host = outside::place_of_url(found, stores, prefix).filter(|_| !has_wrong_url);
-    let (has_url_outside, old_store) = (host.is_some(), outside::unconfigured_stores(found, stores).next());
-    let unknown_place = host.filter(|_| old_store.is_none());
+    let has_url_outside = !has_wrong_url && outside::place_of_url(found, stores, prefix).is_some();
+    let unknown_place = outside::unknown_place(found, stores, prefix);
     let moves_url = has_url_outside && (unknown_place.is_none() || verifier.options.move_urls);
 
     let is_on_its_way =
@@ -34,7 +33,16 @@ pub fn examine(verifier: &Verifier, found: &Verification) -> Vec<Finding> {
             || moves_url
             || copies.any(|(store, copy)| copy.is_wrong() && !is_on_its_way(store))
     };
-    let listed = verifier.options.quick.then(|| by_listing(verifier, found, key));
+    // With encryption, another size is no proof of other material.
+    let is_in_doubt = |survey: &Survey| {
+        verifier.config.keyring.has_keys()
+            && survey.copies.iter().any(|copy| matches!(copy, CopyState::Different))
+    };
+    let listed = verifier
+        .options
+        .quick
+        .then(|| by_listing(verifier, found, key))
+        .filter(|survey| !is_in_doubt(survey));
     let survey =
         listed.filter(|survey| !(verifier.options.repair && needs_repair(survey))).unwrap_or_else(|| {
             Survey::take(stores, found.digest, |store| {
@@ -70,7 +78,7 @@ pub fn examine(verifier: &Verifier, found: &Verification) -> Vec<Finding> {
             Remedy::Remains(format!("it does not lead to {key}")),
         ));
     } else if has_url_outside {
-        let place = unknown_place.as_ref().or(old_store);
+        let place = unknown_place.as_ref().or(outside::unconfigured_stores(found, stores).next());
         let remedy = match remedy {
             _ if !moves_url => {
                 Remedy::Remains("add this place to a store's other_urls, or repair with --move-urls".into())
@@ -151,7 +159,7 @@ fn note_holders(verifier: &Verifier, found: &Verification, survey: &Survey) {
         && !found.is_uploading
         && let Remedy::Remains(cause) = verifier.try_repair(|pipeline| copy(pipeline, found, survey))
     {
-        log::warn!("cannot record the copies certify_id={:?} cause={cause:?}", found.certify_id);
+        log::warn!(certify_id:% = found.certify_id, cause:%; "cannot record the copies");
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::receipt::Remaining;
+use super::remaining::Remaining;
 use crate::broker::inspector::Inspector;
 use crate::broker::subscription::Subscription;
 use crate::broker::{Broker, Error};

@@ -1,4 +1,4 @@
-//! Whose material is to go, and reading that from a list as people save it.
+//! Whose material is meant, and reading that from a list as people save it.
 
 use std::collections::HashSet;
 use std::io::Read;
@@ -17,11 +17,13 @@ pub struct Subjects {
     pub ids: Vec<String>,
     /// Lines that can mean two things: one person's name and another's id, or a name and a column's title.
     pub ambiguous: Vec<String>,
+    /// For a command that does without the broker.
+    pub skip_queues: bool,
 }
 
 impl Subjects {
     /// A line that is known neither as a name nor as an id is searched for as both.
-    pub(super) fn of_lines(db: &Db, lines: Vec<String>) -> anyhow::Result<Self> {
+    pub fn of_lines(db: &Db, lines: Vec<String>) -> anyhow::Result<Self> {
         let names = &db.table.names;
         let titles =
             ["username", "name", "certify_id", "certifyId", "id", "用户名", &names.username, &names.id];
@@ -51,7 +53,7 @@ impl Subjects {
     }
 
     /// Those that were taken for ids alone.
-    pub(super) fn known_ids(&self) -> Vec<String> {
+    pub fn known_ids(&self) -> Vec<String> {
         let usernames: HashSet<_> = self.usernames.iter().collect();
         self.ids.iter().filter(|id| !usernames.contains(id)).cloned().collect()
     }

@@ -1,11 +1,17 @@
 //! Finding all that there is of some people and some verifications. It changes nothing.
+//! `erase`, `expire` and `export` all go by this.
+
+mod outboxes;
+mod queues;
+pub mod remaining;
+pub mod subjects;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use super::outboxes::{self, InOutboxes};
-use super::queues::{self, InQueues};
-use super::receipt::Remaining;
-use super::subjects::Subjects;
+use self::outboxes::InOutboxes;
+use self::queues::InQueues;
+use self::remaining::Remaining;
+use self::subjects::Subjects;
 use crate::config::Config;
 use crate::db::Db;
 use crate::db::outbox::table::{SHARED_NAME, Table};
@@ -19,7 +25,7 @@ use crate::support::threads;
 #[derive(Default)]
 pub struct Traces {
     /// By id, each with the keys under which a listing shows it.
-    pub verifications: BTreeMap<String, (Verification, Vec<String>)>,
+    pub verifications: BTreeMap<String, (Verification, BTreeSet<String>)>,
     pub outbox_rows: Vec<(Table, Vec<String>)>,
     /// Why the application's own outbox was not searched, if it was not.
     pub outbox_not_searched: Option<String>,
@@ -52,8 +58,11 @@ pub fn find(config: &Config, db: &Db, stores: &Stores, subjects: &Subjects) -> a
     let own_ids = own.iter().map(|(_, found)| found.certify_id.clone()).collect();
     let all_ids = [spellings.clone(), own_ids].concat();
     let in_outboxes = outboxes::search(config, db, usernames, &all_ids)?;
-    let in_queues =
-        if usernames.is_empty() { InQueues::default() } else { queues::search(config, db, usernames) };
+    let in_queues = if usernames.is_empty() || subjects.skip_queues {
+        InQueues::default()
+    } else {
+        queues::search(config, db, usernames)
+    };
     let held = held::naming(db, &all_ids, usernames)?;
 
     let mut search = Search {
@@ -107,6 +116,7 @@ impl Search<'_> {
         for Mention { id, certify_id, username, .. } in self.sift(held)? {
             self.traces.held_messages.push(Target { certify_id, message_id: Some(id), username });
         }
+        self.traces.not_searched.extend(in_outboxes.unreadable);
         self.traces.outbox_not_searched = in_outboxes.not_searched;
         Ok(())
     }
@@ -180,7 +190,7 @@ impl Search<'_> {
                 Some(found) if self.is_wanted(&found) => self.add(found, None, Some(key)),
                 Some(found) => self.dispute(&found.certify_id, Some(&key)),
                 None => {
-                    let why = "no consumer names an object so; delete it yourself if it is this person's";
+                    let why = "no consumer gives an object such a name; see for yourself whether it is this person's";
                     self.traces
                         .beyond_reach
                         .push(Remaining { key: Some(key), ..Remaining::place("all", why) });
@@ -239,13 +249,13 @@ impl Search<'_> {
 
     fn add(&mut self, found: Verification, person: Option<usize>, listed_key: Option<String>) {
         let (found, keys) =
-            self.traces.verifications.entry(found.certify_id.clone()).or_insert((found, Vec::new()));
+            self.traces.verifications.entry(found.certify_id.clone()).or_insert((found, BTreeSet::new()));
         found.username = found.username.take().or_else(|| Some(self.stored_names[person?].clone()));
         keys.extend(listed_key);
     }
 
     fn dispute(&mut self, certify_id: &str, key: Option<&str>) {
-        let why = "a row with this id has another username; erase it by --certify-id if it is this person's";
+        let why = "a row with this id has another username; if it is this person's, name it by its id";
         let is_listed =
             self.traces.beyond_reach.iter().any(|other| other.certify_id.as_deref() == Some(certify_id));
         if !is_listed && !self.traces.verifications.contains_key(certify_id) {
@@ -255,7 +265,7 @@ impl Search<'_> {
 }
 
 /// The row is believed. An id that is erased already belongs to nobody.
-fn is_theirs(found: &Verification, username: &str) -> bool {
+pub fn is_theirs(found: &Verification, username: &str) -> bool {
     let has_name = found.username.as_ref().map_or(!found.row_exists(), |name| name == username);
     found.is_erased() || (has_name && !found.is_shared)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::remaining::Remaining;
 use crate::config::Config;
 use crate::db::outbox::table::{Table, Tables};
 use crate::db::{self, Db, outbox};
@@ -18,6 +19,8 @@ pub struct InOutboxes {
     pub foreign: Vec<Mention<String>>,
     /// Why that table was not searched, if it was not.
     pub not_searched: Option<String>,
+    /// The worker's own table, if it has a row that cannot be decrypted.
+    pub unreadable: Option<Remaining>,
 }
 
 /// Finds the outbox rows that have one of these names, or may have one of these ids.
@@ -46,8 +49,11 @@ pub fn search(config: &Config, db: &Db, usernames: &[String], ids: &[String]) ->
     };
     let (Tables { relayed, foreign }, mut found) = (Tables::find(db)?, InOutboxes::default());
     for table in relayed {
-        let mentions = search(&table, "")?;
-        found.relayed.push((table, mentions));
+        match search(&table, "") {
+            // Erasing needs no key, so that the timer of `expire` can do without one.
+            Err(error @ db::Error::Unfit(_)) => found.unreadable = Some(Remaining::place(table.name, error)),
+            mentions => found.relayed.push((table, mentions?)),
+        }
     }
     match foreign.map(|table| table.holds_its_content().then(|| search(&table, "materialInfo"))) {
         None => {}

@@ -1,0 +1,119 @@
+//! Narrowing a million verifications down to the few that `list` has to look at.
+
+use std::time::SystemTime;
+
+use super::held::{COLUMNS, Held};
+use crate::db::sql::column;
+use crate::db::table::Shape;
+use crate::db::{Db, Error};
+
+/// Each page can cost a scan of the tables, so pages are long.
+pub const PAGE_IDS: usize = 20_000;
+
+/// What has become of a verification. It has the first of these that fits.
+#[derive(Clone, Copy, PartialEq, strum::EnumString, strum::IntoStaticStr, strum::VariantNames)]
+#[strum(serialize_all = "lowercase")]
+pub enum Standing {
+    Expired,
+    Erased,
+    /// A store has it, and another still lacks it.
+    Owed,
+    Stored,
+    Retrying,
+    Parked,
+    Dead,
+    Missing,
+}
+
+/// An empty field matches all.
+#[derive(Clone)]
+pub struct Filter {
+    pub username: Option<String>,
+    pub since: Option<SystemTime>,
+    pub until: Option<SystemTime>,
+    pub states: Vec<Standing>,
+}
+
+impl Filter {
+    pub fn has_times(&self) -> bool {
+        self.since.or(self.until).is_some()
+    }
+
+    pub fn wants(&self, state: Standing) -> bool {
+        self.states.is_empty() || self.states.contains(&state)
+    }
+}
+
+/// The next ids that may match, in order. Those that do are all among them.
+pub fn candidates(db: &Db, filter: Filter, after: String) -> Result<Vec<String>, Error> {
+    db.with_table(move |tx, shape| {
+        let parts = sources(&filter, shape).into_iter().map(|(id, source)| {
+            format!("(SELECT {id} FROM {source} AND {id} > $1 ORDER BY 1 LIMIT {PAGE_IDS})")
+        });
+        let sql = format!("{} ORDER BY 1 LIMIT {PAGE_IDS}", Vec::from_iter(parts).join(" UNION "));
+        let username = tx.as_stored(filter.username.as_deref())?;
+        tx.allow_for_a_scan()?;
+        let rows = tx.query(&shape.sql(&sql), &[&after, &username, &filter.since, &filter.until])?;
+        Ok(column(&rows, |row| row.get(0)))
+    })
+}
+
+/// SQL for an id, and for a table with its condition. None joins two large tables unless it must.
+fn sources(filter: &Filter, shape: &Shape) -> Vec<(&'static str, String)> {
+    let rows = |condition: &str| ("v.{id}::text", format!("{{table}} v WHERE {condition}"));
+    let ledger = |condition: &str| ("certify_id", format!("identity_uploader_ledger WHERE {condition}"));
+    let held = |condition: &str| ("certify_id", format!("identity_uploader_held WHERE {condition}"));
+    if filter.username.is_some() {
+        let case = if shape.names_ignore_case { "lower" } else { "" };
+        return vec![
+            rows(&format!("{case}(v.{{username}}::text) = {case}($2)")),
+            ledger("username = $2"),
+            held("username = $2"),
+        ];
+    }
+
+    let in_time = |time: &str| format!("($3 IS NULL OR {time} >= $3) AND ($4 IS NULL OR {time} < $4)");
+    let row_in_time = in_time(match (shape.has_ages, shape.has_times) {
+        (true, true) => "coalesce(v.{created_at}::timestamptz, v.{updated_at}::timestamptz)",
+        (true, false) => "v.{created_at}::timestamptz",
+        (false, true) => "v.{updated_at}::timestamptz",
+        (false, false) => "NULL::timestamptz",
+    });
+    let [expired, erased, owed, stored, missing] =
+        [Standing::Expired, Standing::Erased, Standing::Owed, Standing::Stored, Standing::Missing]
+            .map(|state| filter.wants(state));
+    let entry_is_wanted = format!(
+        "CASE WHEN state IN ('erasing', 'erased') THEN CASE WHEN expired THEN {expired} ELSE {erased} END
+              WHEN state = 'stored' THEN {stored} OR ({owed} AND certify_id IN (SELECT certify_id FROM identity_uploader_owed))
+              ELSE {stored} OR {missing} END"
+    );
+    let mut sources =
+        vec![held(&in_time("held_at")), ledger(&format!("{} AND {entry_is_wanted}", in_time("claimed_at")))];
+    if stored {
+        sources.push(rows(&format!("{row_in_time} AND v.{{url}} <> ''")));
+    }
+    if missing {
+        let no_entry = "NOT EXISTS (SELECT FROM identity_uploader_ledger WHERE certify_id = v.{id}::text)";
+        sources.push(rows(&format!("{row_in_time} AND coalesce(v.{{url}}, '') = '' AND {no_entry}")));
+    }
+    if filter.has_times() {
+        // An entry with no time of its own goes by that of its row.
+        let (_, timeless) = ledger(&format!("claimed_at IS NULL AND {entry_is_wanted}"));
+        sources
+            .push(rows(&format!("{row_in_time} AND v.{{id}}::text IN (SELECT certify_id FROM {timeless})")));
+    }
+    sources
+}
+
+/// The latest held message of each of these that has one, with its state.
+pub fn latest_messages(db: &Db, ids: Vec<String>) -> Result<Vec<(Standing, Held)>, Error> {
+    let sql = format!(
+        "SELECT DISTINCT ON (certify_id) {COLUMNS}, state FROM identity_uploader_held WHERE certify_id = ANY ($1)
+         ORDER BY certify_id, held_at DESC"
+    );
+    db.transaction(move |tx| {
+        let state =
+            |row: &postgres::Row| row.get::<_, &str>("state").parse().expect("the table checks its states");
+        tx.query(&sql, &[&ids])?.iter().map(|row| Ok((state(row), Held::from_row(row)?))).collect()
+    })
+}

@@ -1,0 +1,140 @@
+//! Bringing all material into the form that `[encryption]` gives new material, and then forgetting the old keys.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use anyhow::{anyhow, bail, ensure};
+use serde::Serialize;
+
+use super::{Progress, outside, setup};
+use crate::config::Config;
+use crate::db::outbox::table::Table;
+use crate::db::{BATCH_ROWS, Db, keys, outbox};
+use crate::flow::batch;
+use crate::ledger::held::{self, State};
+use crate::ledger::lease;
+use crate::ledger::selection::{Filter, Selection};
+use crate::ledger::verification::{self, Verification};
+use crate::pipeline::Pipeline;
+use crate::pipeline::copies::Survey;
+use crate::store::{Found, Object, Store};
+use crate::support::{paging, threads};
+
+const MAX_REMAINING_LISTED: usize = 100;
+
+#[derive(Default, Serialize)]
+pub struct Reencrypted {
+    objects_rewritten: u64,
+    messages_rewritten: u64,
+    /// Nothing that the worker knows of is left in an earlier form.
+    pub complete: bool,
+    remaining_count: u64,
+    remaining: Vec<Remaining>,
+}
+
+#[derive(Serialize)]
+struct Remaining {
+    certify_id: Option<String>,
+    error: String,
+}
+
+/// It can be killed at any point, and run again.
+pub fn run(config: &Config, progress: &dyn Progress) -> anyhow::Result<Reencrypted> {
+    let pipeline = setup::ready_pipeline(config)?;
+    let (db, mut done) = (&*pipeline.db, Reencrypted::default());
+    let mark = db.transaction(keys::begin_retiring)?;
+    progress.set_total(verification::count(db, None)?.0);
+    done.messages_rewritten = rewrite_messages(db)?;
+
+    let (objects, mut outage) = (AtomicU64::new(0), Ok(()));
+    threads::for_each(
+        config.threads,
+        verification::all(db),
+        |found| found.map(|found| (found.certify_id.clone(), rewrite_copies(&pipeline, found, &objects))),
+        |result| {
+            progress.advance(1);
+            match result {
+                Ok((_, Ok(()))) => {}
+                Ok((certify_id, Err(error))) => done.note_remaining(Some(certify_id), error),
+                Err(error) => outage = Err(error),
+            }
+        },
+    );
+    outage?;
+    if done.remaining_count == 0 && !db.transaction(move |tx| keys::finish_retiring(tx, &mark))? {
+        done.note_remaining(
+            None,
+            "another process still encrypts with other keys; restart it with these, and run this again",
+        );
+    }
+    Ok(Reencrypted { objects_rewritten: objects.into_inner(), complete: done.remaining_count == 0, ..done })
+}
+
+impl Reencrypted {
+    fn note_remaining(&mut self, certify_id: Option<String>, error: impl ToString) {
+        self.remaining_count += 1;
+        if self.remaining.len() < MAX_REMAINING_LISTED {
+            self.remaining.push(Remaining { certify_id, error: error.to_string() });
+        }
+    }
+}
+
+fn rewrite_messages(db: &Db) -> anyhow::Result<u64> {
+    let (mut count, mut last_id) = (0, String::new());
+    while let rows @ [.., last] = &outbox::page_holding(db, &Table::own(), "", last_id)?[..] {
+        last_id = last.id.clone();
+        count += outbox::rewrite(db, rows.iter().filter(|row| !row.is_current).cloned().collect())?;
+    }
+    for state in [State::Retrying, State::Parked, State::Dead] {
+        let mut selection = Selection::open(db, state, Filter::default())?;
+        for page in paging::pages(|| selection.next_messages(db, BATCH_ROWS, batch::MAX_BYTES)) {
+            count += held::rewrite(db, page?.into_iter().filter(|held| !held.is_current).collect())?;
+        }
+    }
+    Ok(count)
+}
+
+/// Each is read back before the next is touched, so a readable copy always exists.
+fn rewrite_copies(pipeline: &Pipeline, found: Verification, count: &AtomicU64) -> anyhow::Result<()> {
+    let (found, stores) = (after_its_uploads(&pipeline.db, found)?, &pipeline.stores);
+    let Some(key) = found.key.as_ref().filter(|_| !found.is_erased()) else { return Ok(()) };
+    let size = found.digest.map(|digest| digest.size);
+    let (survey, objects) = Survey::with_objects(stores, found.digest, |store| store.inspect(key, size));
+    for (store, object) in stores.iter().zip(objects) {
+        let Some(mut object) = object else { continue };
+        if !object.is_current {
+            // With no digest, the bytes that are rewritten first would become the right ones.
+            ensure!(found.digest.is_some() || survey.is_certain(), "{}", survey.describe(stores));
+            pipeline.repair(&found, object.digest, survey.holders(stores), &[store])?;
+            object = read_back(store, key, &object)?;
+            count.fetch_add(1, Relaxed);
+        }
+        store.purge_old_forms(key, &object).map_err(|error| anyhow!("{}: {error}", store.name()))?;
+    }
+    ensure!(survey.is_certain(), "{}", survey.describe(stores));
+    match outside::unconfigured_stores(&found, stores).next() {
+        Some(name) => bail!("it has a copy in {name}, which is not configured"),
+        None => Ok(()),
+    }
+}
+
+/// An upload that is under way may have been encrypted with the old keys.
+fn after_its_uploads(db: &Db, found: Verification) -> anyhow::Result<Verification> {
+    if !found.is_uploading {
+        return Ok(found);
+    }
+    let ids = [found.certify_id];
+    lease::wait_out(db, &ids, lease::open(db, ids.to_vec())?)?;
+    let found = verification::find_one(db, &ids[0])?;
+    ensure!(!found.is_uploading, "an upload is still under way");
+    Ok(found)
+}
+
+fn read_back(store: &Store, key: &str, before: &Object) -> anyhow::Result<Object> {
+    match store.inspect(key, Some(before.digest.size))? {
+        Found::Object(object) if object.is_current && object.digest == before.digest => Ok(object),
+        _ => bail!(
+            "{} does not give back what was written; a retention policy may forbid changing it",
+            store.name()
+        ),
+    }
+}
