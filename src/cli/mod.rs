@@ -7,6 +7,7 @@ mod erase;
 mod exit;
 mod expire;
 mod help;
+mod init;
 mod material;
 mod moment;
 mod outbox;
@@ -52,6 +53,9 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a first configuration, which can start from a Spring application's
+    #[command(after_help = example!("init --from application.yml"))]
+    Init(init::Arguments),
     /// Run the worker, with its background jobs
     #[command(after_help = example!("--config config.toml run"))]
     Run,
@@ -133,6 +137,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<Exit> {
     let load = if arguments.command.uses_the_broker() { Config::load } else { Config::load_without_broker };
     let config = || load(&arguments.config).inspect(|config| log::set_max_level(config.log_level));
     match arguments.command {
+        Command::Init(init) => init::run(&arguments.config, out, init),
         Command::Run => worker::run(&config()?).map(|()| Exit::Success),
         Command::Check => {
             let report = check::run(&config()?);

@@ -8,6 +8,7 @@ pub mod erase;
 pub mod expire;
 pub mod export;
 pub mod fetch;
+pub mod init;
 mod input;
 pub mod outbox;
 mod outside;
