@@ -113,9 +113,6 @@ fn active(
     mut chosen: Vec<String>,
     known: &BTreeSet<String>,
 ) -> anyhow::Result<Vec<String>> {
-    if known.is_empty() && chosen.is_empty() {
-        return Ok(chosen);
-    }
     let choices = Vec::from_iter(known.iter().map(String::as_str).chain(["default"])).join(", ");
     let ask = format!("name it with --profile, from: {choices}");
     for name in &chosen {
@@ -125,6 +122,10 @@ fn active(
     for key in ["spring.profiles.active", "spring.profiles.default"] {
         if chosen.is_empty() {
             chosen = match settings.list(key) {
+                Err(why) if why.is::<Unknown>() && known.is_empty() => {
+                    settings.notes.insert(format!("the file of a profile may be missing ({why:#})"));
+                    return Ok(Vec::new());
+                }
                 Err(why) if why.is::<Unknown>() => {
                     bail!("cannot tell which profile applies ({why:#}); {ask}")
                 }
@@ -132,7 +133,14 @@ fn active(
             };
         }
     }
-    ensure!(!chosen.is_empty(), "cannot tell which profile applies, since none is set as active; {ask}");
+    ensure!(
+        !chosen.is_empty() || known.iter().all(|name| name == "default"),
+        "cannot tell which profile applies, since none is set as active; {ask}"
+    );
+
+    if chosen.is_empty() {
+        chosen.push("default".into());
+    }
 
     let mut waiting =
         Vec::from_iter(settings.list("spring.profiles.include")?.into_iter().chain(chosen).rev());
@@ -140,7 +148,13 @@ fn active(
     while let Some(name) = waiting.pop() {
         ensure!(profiles.len() < MAX_PROFILES, "more than {MAX_PROFILES} profiles are active");
         if !profiles.contains(&name) {
-            waiting.extend(settings.list(&format!("spring.profiles.group.{name}"))?.into_iter().rev());
+            let members = settings.list(&format!("spring.profiles.group.{name}"))?;
+            if members.is_empty() && !known.contains(&name) && name != "default" {
+                settings
+                    .notes
+                    .insert(format!("the profile {name} is active, but has no file or document here"));
+            }
+            waiting.extend(members.into_iter().rev());
             profiles.push(name);
         }
     }

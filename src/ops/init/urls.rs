@@ -10,6 +10,15 @@ use crate::config::postgres_url::PostgresUrl;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
+/// The options of a JDBC URL that Spring can also set beside it.
+const OPTIONS: [(&str, &str); 5] = [
+    ("user=", "username"),
+    ("password=", "password"),
+    ("sslmode=", "data-source-properties.sslmode"),
+    ("currentSchema=", "data-source-properties.currentSchema"),
+    ("currentSchema=", "hikari.schema"),
+];
+
 const TLS_NOTE: &str = "the worker requires TLS and a trusted certificate from this PostgreSQL, which the application \
                         does not; if `check` fails on that, add sslrootcert=FILE to the URL, or sslmode=disable on a \
                         network that you trust";
@@ -100,49 +109,18 @@ fn uses_tls(settings: &mut Settings) -> anyhow::Result<bool> {
 
 /// It stays a JDBC URL, which the worker reads, so its options keep their meaning.
 pub fn postgres(settings: &mut Settings) -> anyhow::Result<String> {
-    let primary = settings.word("spring.datasource.dynamic.primary")?.unwrap_or("master".into());
-    // A pool's own keys replace the general ones.
-    let pools = [&format!("dynamic.datasource.{primary}."), "druid.master.", "druid.", "hikari.", ""];
-    let mut first_of = |names: &[&str]| {
-        let keys = pools
-            .iter()
-            .flat_map(|pool| names.iter().map(move |name| format!("spring.datasource.{pool}{name}")));
-        keys.map(|key| settings.get(&key)).find_map(Result::transpose).transpose()
-    };
-    let url = first_of(&["jdbc-url", "url"])?.unwrap_or_default().trim().replacen("jdbc:p6spy:", "jdbc:", 1);
-    let mut url = match url.strip_prefix("jdbc:").and_then(|rest| rest.split_once(':')) {
-        Some(("postgresql", rest)) if rest.starts_with("//") => url,
-        Some(("postgresql", database)) => {
-            format!("jdbc:postgresql://localhost/{}", database.trim_start_matches('/'))
-        }
-        Some((driver, _)) => {
-            let kind = if driver == "mysql" { "MySQL" } else { "another database" };
-            bail!(Unknown(format!("the application uses {kind}, but the table has to be in PostgreSQL")))
-        }
-        None => bail!(Unknown("spring.datasource has no JDBC URL".into())),
-    };
-    let has = |url: &str, option: &str| url.split(['?', '&']).skip(1).any(|given| given.starts_with(option));
-    let decrypts = first_of(&["connection-properties"])?
-        .is_some_and(|text| text.contains("config.decrypt=true"))
-        || first_of(&["connect-properties.config.decrypt"])?.is_some_and(|flag| flag == "true");
+    let mut url = jdbc_url(settings)?;
+    let decrypts = datasource(settings, &["connection-properties"])?.contains("config.decrypt=true")
+        || datasource(settings, &["connect-properties.config.decrypt"])? == "true";
     ensure!(!decrypts, Unknown("the password is encrypted for Druid".into()));
-    for (option, names) in [
-        ("user=", &["username"][..]),
-        ("password=", &["password"]),
-        ("currentSchema=", &["data-source-properties.currentSchema"]),
-        ("sslmode=", &["data-source-properties.sslmode"]),
-    ] {
+
+    let has = |url: &str, option: &str| url.split(['?', '&']).skip(1).any(|given| given.starts_with(option));
+    for (option, name) in OPTIONS {
         // The driver prefers what the URL says.
-        if !has(&url, option)
-            && let Some(value) = first_of(names)?.filter(|value| !value.is_empty())
-        {
+        let value = if has(&url, option) { String::new() } else { datasource(settings, &[name])? };
+        if !value.is_empty() {
             url.extend([if url.contains('?') { "&" } else { "?" }, option, &encoded(&value)]);
         }
-    }
-    if !has(&url, "currentSchema=")
-        && let Some(schema) = settings.word("spring.datasource.hikari.schema")?
-    {
-        url.extend([if url.contains('?') { "&" } else { "?" }, "currentSchema=", &encoded(&schema)]);
     }
     let needs_tls =
         PostgresUrl::parse(&url, 0).is_ok_and(|url| url.config.get_ssl_mode() == SslMode::Require);
@@ -150,4 +128,79 @@ pub fn postgres(settings: &mut Settings) -> anyhow::Result<String> {
         settings.notes.insert(TLS_NOTE.into());
     }
     Ok(url)
+}
+
+fn jdbc_url(settings: &mut Settings) -> anyhow::Result<String> {
+    let uses =
+        |other| Unknown(format!("the application uses {other}, but the table has to be in PostgreSQL"));
+    let names_mysql = settings.properties.iter().any(|(name, value)| {
+        name.starts_with("spring.datasource.")
+            && (value.contains("jdbc:mysql:") || value.starts_with("com.mysql."))
+    });
+    let url = match datasource(settings, &["jdbc-url", "url"]) {
+        // Setting the missing variable would not help.
+        Err(why) if why.is::<Unknown>() && names_mysql => bail!(uses("MySQL")),
+        url => url?.trim().replacen("jdbc:p6spy:", "jdbc:", 1),
+    };
+    match url.strip_prefix("jdbc:").and_then(|rest| rest.split_once(':')) {
+        Some(("postgresql", rest)) if rest.starts_with("//") => Ok(url),
+        Some(("postgresql", name)) => {
+            Ok(format!("jdbc:postgresql://localhost/{}", name.trim_start_matches('/')))
+        }
+        Some(("mysql", _)) => bail!(uses("MySQL")),
+        Some(_) => bail!(uses("another database")),
+        None => bail!(Unknown("spring.datasource has no JDBC URL".into())),
+    }
+}
+
+/// The first of `names` that is set, or nothing. A pool's own keys replace the general ones.
+fn datasource(settings: &mut Settings, names: &[&str]) -> anyhow::Result<String> {
+    let primary = settings.word("spring.datasource.dynamic.primary")?.unwrap_or("master".into());
+    for pool in [&format!("dynamic.datasource.{primary}."), "druid.master.", "druid.", "hikari.", ""] {
+        for name in names {
+            if let Some(value) = settings.get(&format!("spring.datasource.{pool}{name}"))? {
+                return Ok(value);
+            }
+        }
+    }
+    Ok(String::new())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::document::relaxed;
+    use super::*;
+
+    #[test]
+    fn any_login_reaches_the_worker_unchanged() {
+        let alphabet = Vec::from_iter(" \t\n!\"#$%&'()*+,-./:;<=>?@[\\]^_`|}~09é密😀".chars());
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let [username, password, virtual_host] = [(); 3].map(|()| {
+                let middle = (0..random.usize(..12)).map(|_| alphabet[random.usize(..alphabet.len())]);
+                String::from_iter(middle.chain(['7']))
+            });
+            let mut settings = Settings::default();
+            for (name, value) in [
+                ("rabbitmq.username", &*username),
+                ("rabbitmq.password", &password),
+                ("rabbitmq.virtual-host", &virtual_host),
+                ("datasource.url", "jdbc:postgresql://localhost/app"),
+                ("datasource.username", &username),
+                ("datasource.password", &password),
+            ] {
+                settings.properties.insert(relaxed(&format!("spring.{name}")), value.into());
+            }
+            let broker = AmqpUrl::parse_all(rabbitmq(&mut settings).unwrap().trim()).unwrap().remove(0);
+            assert_eq!(
+                [&broker.username, &broker.password, &broker.virtual_host],
+                [&username, &password, &virtual_host]
+            );
+            let database = PostgresUrl::parse(postgres(&mut settings).unwrap().trim(), 0).unwrap().config;
+            assert_eq!(
+                (database.get_user(), database.get_password()),
+                (Some(&*username), Some(password.as_bytes()))
+            );
+        }
+    }
 }

@@ -44,7 +44,10 @@ impl Reader<'_> {
     fn next(&mut self) -> anyhow::Result<Event> {
         // The parser's own message can quote a character of a password.
         let (event, place) = self.parser.next_token().map_err(|error| {
-            anyhow!("line {} is not valid YAML; check its indentation and quotes", error.marker().line())
+            anyhow!(
+                "line {} is not valid YAML; check its quotes, and indent with spaces",
+                error.marker().line()
+            )
         })?;
         self.line = place.line();
         Ok(event)
