@@ -339,6 +339,12 @@ def test_a_profiles_file_brings_the_main_file_with_it(folder):
 def test_what_was_not_read_is_mentioned(folder):
     folder.take_over(BROKER + "spring.profiles.active: prod\nspring.config.import: 'nacos:app'")
     assert "prod is active, but has no file" in folder.notes and "import was not followed" in folder.notes
+    assert "include" not in folder.notes
+
+
+def test_an_older_application_selects_documents_with_spring_profiles(folder):
+    folder.take_over(f"spring.profiles.active: a\n---\nspring.profiles: a\nspring.profiles.include: b\n{BROKER}")
+    assert folder.broker == "amqp://guest:guest@mq/%2F" and "include was not followed" in folder.notes
 
 
 @pytest.mark.parametrize(

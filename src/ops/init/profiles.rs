@@ -42,7 +42,7 @@ pub fn load(path: &Path, chosen: Option<&str>) -> anyhow::Result<Application> {
         );
     }
     let always = documents.iter().filter(|each| condition(each).is_none() && is_for_any_platform(each));
-    application.settings.properties = always.cloned().flatten().collect();
+    application.settings.properties = always.flat_map(Document::clone).collect();
     let chosen = named.into_iter().chain(chosen).flat_map(items).collect();
     let profiles = active(&mut application.settings, chosen, &known)?;
 
@@ -50,7 +50,7 @@ pub fn load(path: &Path, chosen: Option<&str>) -> anyhow::Result<Application> {
         documents.extend(application.read(path, &format!("{stem}-{profile}"))?);
     }
     let Settings { properties, notes, .. } = &mut application.settings;
-    properties.clear();
+    let include = std::mem::take(properties).remove("spring.profiles.include");
     for document in documents {
         if !is_for_any_platform(&document) {
             notes.insert(format!("the documents with {ON_PLATFORM} were left out"));
@@ -62,6 +62,11 @@ pub fn load(path: &Path, chosen: Option<&str>) -> anyhow::Result<Application> {
         notes.insert(
             "spring.config.import was not followed, and what it imports can replace these values".into(),
         );
+    }
+    // Spring Boot allowed this before 2.4.
+    if properties.get("spring.profiles.include") != include.as_ref() {
+        notes
+            .insert("a profile's own spring.profiles.include was not followed; list all in --profile".into());
     }
     Ok(Application { profiles, ..application })
 }
