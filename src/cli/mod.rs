@@ -8,6 +8,7 @@ mod erase;
 mod exit;
 mod expire;
 mod help;
+mod init;
 mod list;
 mod material;
 mod moment;
@@ -55,6 +56,9 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a first configuration, which can start from a Spring application's
+    #[command(after_help = example!("init --from application.yml"))]
+    Init(init::Arguments),
     /// Run the worker, with its background jobs
     #[command(after_help = example!("--config config.toml run"))]
     Run,
@@ -153,6 +157,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<Exit> {
     let uses_the_broker = arguments.command.uses_the_broker();
     let config = || load(&arguments.config, uses_the_broker);
     match arguments.command {
+        Command::Init(init) => init::run(&arguments.config, out, init),
         Command::Run => worker::run(&config()?).map(|()| Exit::Success),
         Command::Check => {
             let report = check::run(&config()?);
