@@ -12,15 +12,27 @@ groups:
         for: 5m
         labels: { severity: critical }
         annotations: { summary: The worker is not consuming. /readyz says why. }
+      - alert: IdentityUploaderNoProgress
+        expr: >
+          (max(identity_uploader_queue_depth{queue="main"}) > 0 or sum(identity_uploader_in_flight) > 0)
+          and sum(increase(identity_uploader_message_seconds_count[5m])) == 0
+        for: 10m
+        labels: { severity: critical }
+        annotations: { summary: "Messages wait, and none has been acked for 15 minutes. Run status." }
+      - alert: IdentityUploaderBacklogGrows
+        expr: max(identity_uploader_queue_depth{queue="main"} > 100 and deriv(identity_uploader_queue_depth[10m]) > 0)
+        for: 15m
+        labels: { severity: warning }
+        annotations: { summary: Messages arrive faster than they are stored. Run status. }
       - alert: IdentityUploaderStoreOutOfService
         expr: identity_uploader_store_up == 0
         for: 10m
         labels: { severity: warning }
         annotations: { summary: "Store {{ $labels.store }} gets no uploads. Run check." }
       - alert: IdentityUploaderCopiesOwed
-        expr: max by (store) (min_over_time(identity_uploader_owed_copies[1h])) > 0
+        expr: max by (store) (identity_uploader_oldest_owed_seconds) > 3600
         labels: { severity: warning }
-        annotations: { summary: "Store {{ $labels.store }} has lacked copies for an hour. Run status." }
+        annotations: { summary: "Store {{ $labels.store }} has lacked a copy for an hour. Run status." }
       - alert: IdentityUploaderDeadLetters
         expr: max(identity_uploader_dead_letters) > 0
         labels: { severity: warning }

@@ -83,7 +83,7 @@ def test_status_shows_what_is_stuck_and_the_rest_when_a_service_is_down(world, a
     (status,) = world.json("status")
     assert status["queues"][0] == {"queue": MAIN, "ready": 2, "consumers": 0}
     assert (status["stored_in_last_minute"], status["parked"], status["outbox"]["new"]) == (3, 1, 1)
-    assert status["owed_copies"] == [{"store": "oss", "copies": 3, "last_error": None}]
+    assert [(owed["store"], owed["copies"], owed["last_error"]) for owed in status["owed_copies"]] == [("oss", 3, None)]
     assert status["dead_letters"] == [{"reason": "not_json", "count": 1}]
     assert status["outbox"]["oldest_unsent_seconds"] >= 3600
 
@@ -169,3 +169,17 @@ def test_verify_fills_a_store_that_was_added_later(world, app):
     assert world.json("verify", "--repair")[-1]["repaired"] == 1200
     assert [totals["checked"] for totals in world.json("verify")] == [1200]
     assert all(map(world.in_every_store, many))
+
+
+def test_status_before_the_first_start_has_both_servers_up_and_says_what_they_lack(world):
+    services = world.json("status", status=1)[0]["services"]
+    assert all(service["up"] for service in services)
+    assert "no queue" in services[0]["error"] and "migrate" in services[1]["error"]
+
+
+def test_show_fails_when_no_store_has_what_a_url_promises(world):
+    world.run("migrate")
+    as_spring_stored(world, one := Verification("c1"), world.stores[1:])
+    world.run("show", "c1")
+    world.stores[1].delete(one.key)
+    assert world.json("show", "c1", status=1)[0]["state"].startswith("missing")

@@ -49,8 +49,7 @@ def publish_without_a_broker(world, one):
 
 @pytest.fixture
 def key(world):
-    use_keys(world, file := keygen(world, "age.key")[0])
-    return file
+    return str(world.use_encryption())
 
 
 @pytest.mark.parametrize("kind", [[], ["--post-quantum"]])

@@ -1,10 +1,13 @@
 """A short run of the seeded fault test. `scripts/soak` makes the long one."""
 
+import pytest
+
 from rig.faults import FaultTest
 
 
-def test_nothing_is_lost_whatever_fails(world):
-    test = FaultTest(world, seed=1, messages=1500)
+@pytest.mark.parametrize("encrypt", [False, True])
+def test_nothing_is_lost_whatever_fails(world, encrypt):
+    test = FaultTest(world, seed=1, messages=1500, encrypt=encrypt)
     figures = test.run(faults=len(test.kinds))
 
     assert (figures.lost, figures.leaked, figures.findings) == ([], [], [])

@@ -132,6 +132,19 @@ def test_publish_needs_no_worker_and_reports_bad_lines(world, app):
     world.wait_until_stored(*good)
 
 
+def test_publish_takes_an_array_and_names_its_bad_items(world, app):
+    app.add_rows(good := batch(3))
+    text = json.dumps(
+        [json.loads(good[0].body), {"username": "]"}, *(json.loads(one.body) for one in good[1:])], indent=2
+    )
+    result = world.run("--json", "publish", stdin=text.encode("utf-8-sig"), status=1)
+    assert json.loads(result.stdout) == {"arrived": 3, "waiting_in_outbox": 0, "bad_lines": 1}
+    assert b"line=8 item=2 " in result.stderr
+    assert b"cut off after 3 items" in world.run("publish", stdin=text[:-9].encode(), status=1).stderr
+    world.start()
+    world.wait_until_stored(*good)
+
+
 def test_publish_takes_one_pretty_printed_message_while_the_broker_is_down(world, app):
     app.add_rows([one := Verification("c1", "张三")])
     file = world.folder / "message.json"

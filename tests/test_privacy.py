@@ -162,3 +162,14 @@ def test_an_export_leaves_out_what_may_be_someone_elses_and_what_was_erased_sinc
     world.run("erase", "--certify-id", "c1", "--yes")
     world.run("export", "--username", "wang", "--out", "wang", status=1)
     assert [path.name for path in (world.folder / "wang").iterdir()] == ["manifest.json"]
+
+
+def test_an_export_finds_an_object_that_no_row_names_and_a_message_in_the_outbox(world, app):
+    world.run("migrate")
+    world.stores[1].put((orphan := Verification("orphan")).key, orphan.material)
+    app.sql("INSERT INTO mq_message (content) VALUES (%s)", (unsent := Verification("unsent")).body.decode())
+    world.settings["rabbitmq"] = {}
+
+    (manifest,) = world.json("export", "--username", "user", "--out", "out")
+    written = {each["state"]: (world.folder / "out" / each["file"]).read_bytes() for each in manifest["files"]}
+    assert written == {"stored": orphan.material, "outbox": unsent.body}

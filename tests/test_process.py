@@ -210,32 +210,6 @@ def test_the_most_verbose_log_holds_no_material_and_no_secret(world, app):
     assert all(re.match(r"\d{4}-\d\d-\d\dT\S+Z \[[A-Z]+\] ", line) for line in worker.log.splitlines())
 
 
-def test_metrics_tell_the_story_without_names(world, app):
-    _, sick = world.stand_ins()
-    sick.mode = "503"
-    worker = world.start()
-    app.send(Verification("c1", "somebody"))
-    app.publish(b"not json")
-    app.sql("INSERT INTO mq_message (content, routing_key, create_time) VALUES ('', 'unbound', now() - interval '1 h')")
-
-    expected = {
-        'messages_total{outcome="stored"}': 1,
-        'messages_total{outcome="dead"}': 1,
-        'upload_seconds_count{store="cos"}': 1,
-        'upload_limit{store="cos"}': 32,
-        'store_up{store="cos"}': 1,
-        'store_up{store="oss"}': 0,
-        'owed_copies{store="oss"}': 1,
-        "dead_letters": 1,
-        "paused": 0,
-    }
-    wait_for("the metrics", lambda: {series: worker.metric(series) for series in expected} == expected)
-    wait_for("the outbox's lag", lambda: worker.metric("outbox_lag_seconds") >= 3600)
-    text = worker.http("/metrics")[1]
-    assert "somebody" not in text
-    assert all(name in text for name in re.findall(r"identity_uploader_\w+", (ROOT / "deploy/alerts.yml").read_text()))
-
-
 def test_its_threads_share_one_heap_and_run_as_a_batch_job(world):
     worker = psutil.Process(world.start().pid)
 

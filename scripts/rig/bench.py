@@ -38,6 +38,11 @@ def ours(world: World) -> Process:
     return world.spawn("run")
 
 
+def encrypting(world: World) -> Process:
+    world.use_encryption()
+    return ours(world)
+
+
 def baseline(world: World) -> Process:
     env = {
         "SETTINGS": json.dumps(world.settings),
@@ -82,7 +87,7 @@ def medians(rounds: int, measure: Callable[[], tuple[float, ...]]) -> list[float
 def throughput(stack: servers.Stack, rounds: int) -> None:
     table("Size", "Consumer", "Messages/s", "CPU ms a message", "Peak MB")
     for kilobytes, count in ((2, 8000), (100, 4000), (1024, 600)):
-        for start, share in ((ours, 1), (baseline, 3 if kilobytes < 1024 else 1)):
+        for start, share in ((ours, 1), (encrypting, 1), (baseline, 3 if kilobytes < 1024 else 1)):
 
             def once(
                 start: Callable[[World], Process] = start, size: int = kilobytes * KB, n: int = count // share

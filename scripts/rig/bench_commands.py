@@ -99,9 +99,11 @@ def steps(world: World, many: list[Verification]) -> Iterator[tuple[str, Timing]
     yield "owed copies", worker_until(world, "SELECT NOT EXISTS (SELECT FROM identity_uploader_owed)")
     yield "`verify`", timed(world, "verify")
     yield "`verify --quick`", timed(world, "verify", "--quick")
+    world.use_encryption()
+    first.sorted_keys, second.sorted_keys = sorted(first.objects), sorted(second.objects)
+    yield "`reencrypt`", timed(world, "reencrypt", "--yes")
     app.sql("UPDATE identity_uploader_ledger SET claimed_at = now() - interval '2 d'")
     world.settings["retention"] = {"material_days": 1}
-    first.sorted_keys, second.sorted_keys = sorted(first.objects), sorted(second.objects)
     yield "`expire`", timed(world, "expire", "--yes")
 
 
@@ -118,17 +120,22 @@ def large_tables(world: World, rows: int) -> Iterator[tuple[str, Timing]]:
         "'identity-material/用户' || n || '/' || md5(n::text) || '.json'",
     )
     world.app.sql(f"""
-        INSERT INTO identity_verification (username, certify_id, material_info_url)
-            SELECT '用户' || n, md5(n::text), '{stores[0].url_of("")}' || {key} {numbers};
+        INSERT INTO identity_verification (username, certify_id, updated_at, material_info_url)
+            SELECT '用户' || n, md5(n::text), now() - interval '1 day', '{stores[0].url_of("")}' || {key} {numbers};
         INSERT INTO identity_uploader_ledger (certify_id, state, username, object_key, md5, size, stores, claimed_at)
             SELECT md5(n::text), 'stored', '用户' || n, {key}, decode(md5('x'), 'hex'), 1, '{{cos,oss}}',
                    now() - interval '1 day' {numbers};
         INSERT INTO identity_uploader_held
-            (state, fingerprint, certify_id, username, reason, retry_count, envelope, body)
-            SELECT 'dead', int4send(n), md5(n::text), '用户' || n, 'row_missing', 4, '{{}}', '' {numbers};
+            (state, fingerprint, certify_id, username, reason, retry_count, held_at, envelope, body)
+            SELECT 'dead', int4send(n), md5(n::text), '用户' || n, 'row_missing', 4,
+                   now() - interval '1 day', '{{}}', '' {numbers};
         INSERT INTO mq_message (message_status) SELECT 3 {numbers}""")
     world.app.sql("VACUUM ANALYZE")
     yield "`status`", timed(world, "status")
+    yield "`list`", timed(world, "list")
+    for option in ("--username 用户7", "--since 1h", "--state missing", "--state owed", "--state erased"):
+        yield f"`list {option.removesuffix(' 用户7')}`", timed(world, "list", *option.split())
+    yield "`export`", timed(world, "export", "--username", "用户7", "--out", world.folder / "export", status=1)
     yield "`dlq list`", timed(world, "dlq", "list")
     yield "`dlq list --username`", timed(world, "dlq", "list", "--username", "用户7")
     yield "`verify --quick`", timed(world, "verify", "--quick")

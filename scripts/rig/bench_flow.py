@@ -107,7 +107,18 @@ def memory(stack: servers.Stack, _rounds: int) -> None:
     def small(size: int, count: int) -> list[Verification]:
         return [Verification(f"c{n}", size=size) for n in range(count)]
 
-    table("Backlog", "Second store", "Peak MB")
+    def peak(many: list[Verification], mode: str, encrypt: bool) -> float:
+        with World(stack, build("--release")) as world:
+            for store in world.stand_ins():
+                store.delay, store.keep_bodies, store.spare_probes = 0.3, False, True
+            world.stores[1].mode = mode
+            if encrypt:
+                world.use_encryption()
+            world.declare()
+            world.app.send(*many)
+            return worker_until(world, "SELECT count(material_info_url) = count(*) FROM identity_verification")[1]
+
+    table("Backlog", "Second store", "Peak MB", "With encryption")
     for name, many, mode in (
         ("40 of 15 MiB", large, "ok"),
         ("40 of 15 MiB, with escapes", partial(large, Escaped), "hang"),
@@ -115,11 +126,4 @@ def memory(stack: servers.Stack, _rounds: int) -> None:
         ("300 of 2 MB, then 40 of 15 MiB", lambda: small(2 * MB, 300) + large(), "hang"),
         ("1 GB, in sizes from 2 KB to 15 MiB", lambda: list(backlog(1000 * MB, 2000, 15 << 20)), "hang"),
     ):
-        with World(stack, build("--release")) as world:
-            for store in world.stand_ins():
-                store.delay, store.keep_bodies, store.spare_probes = 0.3, False, True
-            world.stores[1].mode = mode
-            world.declare()
-            world.app.send(*many())
-            done = "SELECT count(material_info_url) = count(*) FROM identity_verification"
-            row(name, "hangs" if mode == "hang" else "works", worker_until(world, done)[1])
+        row(name, "hangs" if mode == "hang" else "works", peak(many(), mode, False), peak(many(), mode, True))

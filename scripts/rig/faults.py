@@ -12,6 +12,7 @@ from typing import Any
 
 import pika
 import psycopg
+import pyrage
 
 from .app import DEAD, EXCHANGE, MAIN, MAIN_KEY, RETRY, Verification, spring_properties
 from .process import peak_megabytes, succeeds, wait_for
@@ -41,7 +42,7 @@ class Figures:
 class FaultTest:
     """The seed fixes the messages and the faults. How they interleave is left to chance."""
 
-    def __init__(self, world: World, seed: int, messages: int, large_size: int = 50_000) -> None:
+    def __init__(self, world: World, seed: int, messages: int, large_size: int = 50_000, encrypt: bool = False) -> None:
         self.world, self.seed, self.count = world, seed, messages
         self.random, self.large_size, self.peak = random.Random(seed), large_size, 0.0
         self.stores = world.stand_ins()
@@ -78,6 +79,19 @@ class FaultTest:
             "kill a replace": self.kill_replace,
             "kill a repair": self.kill_repair,
         }
+        self.identity = None
+        if encrypt:
+            self.identity = pyrage.x25519.Identity.from_str(world.use_encryption().read_text().split()[-1])
+            self.kinds["kill a reencrypt"] = self.kill_reencrypt
+
+    def opened(self, stored: bytes | None) -> bytes:
+        """With encryption on, what is not encrypted counts as lost."""
+        with contextlib.suppress(pyrage.DecryptError):
+            return pyrage.decrypt(stored or b"", [self.identity]) if self.identity else stored or b""
+        return b""
+
+    def in_every_store(self, one: Verification) -> bool:
+        return all(self.opened(store.get(one.key)) == one.material for store in self.stores)
 
     def verification(self, number: int, variant: int = 0) -> Verification:
         username = "rowless" if number % 200 == 2 else f"user{number // 10}"
@@ -188,9 +202,9 @@ class FaultTest:
             self.start_and_kill("backlog", name, *([] if name == "park" else ["--rate", 200]))
         self.worker = self.world.start(wait=False)
 
-    def start_and_kill(self, *arguments: object) -> None:
+    def start_and_kill(self, *arguments: object, within: float = 0.4) -> None:
         command = self.world.spawn(*arguments)
-        time.sleep(self.random.uniform(0.02, 0.4))
+        time.sleep(self.random.uniform(0.02, within))
         command.kill()
 
     def kill_erase(self) -> None:
@@ -217,11 +231,16 @@ class FaultTest:
         del self.random.choice(self.stores).objects[one.key]
         self.start_and_kill("verify", "--repair", *self.random.choice([["--quick"], ["--username", one.username]]))
 
+    def kill_reencrypt(self) -> None:
+        """With one more recipient, so that it rewrites all that it meets."""
+        self.world.settings["encryption"]["recipients"] = [str(pyrage.x25519.Identity.generate().to_public())]
+        self.start_and_kill("reencrypt", "--yes", within=2)
+
     def stored_number(self) -> int:
         """One that is in both stores, and whose person no command has touched."""
 
         def is_fit(one: Verification) -> bool:
-            return one.username not in self.erased | self.damaged and self.world.in_every_store(one)
+            return one.username not in self.erased | self.damaged and self.in_every_store(one)
 
         return wait_for("a stored one", lambda: (n := self.random.randrange(self.count)) * is_fit(self.verification(n)))
 
@@ -245,14 +264,12 @@ class FaultTest:
 
     def audit(self, faults: Counter[str]) -> Figures:
         urls = dict(self.world.app.sql("SELECT certify_id, material_info_url FROM identity_verification"))
-        dead = {_without_error(letter.body) for letter in self.world.held("dead")}
+        dead = {_without_error(self.opened(letter.body)) for letter in self.world.held("dead")}
         peak = max(self.peak, peak_megabytes(self.worker.pid))
         figures = Figures(0, 0, 0, 0, self.duplicates, faults, lost=[], leaked=[], peak_megabytes=peak, findings=[])
-        in_tables = self.world.app.sql(
-            """SELECT body FROM identity_uploader_held
-               UNION ALL SELECT convert_to(content, 'UTF8') FROM mq_message WHERE content IS NOT NULL"""
-        )
-        messages = b"".join(body for (body,) in in_tables)
+        held = [self.opened(body) for (body,) in self.world.app.sql("SELECT body FROM identity_uploader_held")]
+        unsent = self.world.app.sql("SELECT convert_to(content, 'UTF8') FROM mq_message WHERE content IS NOT NULL")
+        messages = b"".join([*held, *(body for (body,) in unsent)])
         for number in range(self.count):
             one, rival = self.verification(number), self.verification(number, variant=1)
             has_url = urls.get(one.certify_id) in [store.url_of(one.key) for store in self.stores]
@@ -261,9 +278,9 @@ class FaultTest:
                 in_a_message = any(each.face[:100].encode() in messages for each in (one, rival))
                 if in_a_message or urls[one.certify_id] or any(store.get(one.key) for store in self.stores):
                     figures.leaked.append(number)
-            elif number in self.rivals and has_url and self.world.in_every_store(rival):
+            elif number in self.rivals and has_url and self.in_every_store(rival):
                 figures.replaced += 1
-            elif has_url and self.world.in_every_store(one) and (number not in self.rivals or rival.body in dead):
+            elif has_url and self.in_every_store(one) and (number not in self.rivals or rival.body in dead):
                 figures.stored += 1
             elif self.body(number) in dead and not has_url:
                 figures.dead += 1

@@ -1,9 +1,11 @@
-"""Fetches programs from conda-forge into the cache, with nothing but Python."""
+"""Fetches programs into the cache. Those from conda-forge take nothing but Python."""
 
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from filelock import FileLock
@@ -21,6 +23,21 @@ def programs(*packages: str) -> Path:
             subprocess.run([sys.executable, "-m", __name__, prefix, *packages], check=True)
             (prefix / "installed").touch()
     return prefix / "bin"
+
+
+def promtool() -> Path:
+    """conda-forge has none, so this is the one on PATH, or else Debian's, which is unpacked into the cache."""
+    found = Path(shutil.which("promtool") or CACHE / "promtool/usr/bin/promtool")
+    with FileLock(CACHE / "install.lock"), tempfile.TemporaryDirectory() as folder:
+        if not found.exists():
+            # With lists of its own, apt needs no root and changes nothing.
+            apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={folder}", "-o", f"Dir::Cache={folder}"]
+            subprocess.run([*apt, "update"], check=True)
+            # It has a package of its own only in newer releases.
+            subprocess.run([*apt, "download", "?name(^(promtool|prometheus)$)"], cwd=folder, check=True)
+            for package in Path(folder).glob("*.deb"):
+                subprocess.run(["dpkg-deb", "--extract", package, CACHE / "promtool"], check=True)
+    return found
 
 
 async def _install(prefix: Path, packages: list[str]) -> None:

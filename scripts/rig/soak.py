@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -17,21 +18,25 @@ from .process import succeeds, wait_for
 from .world import ROOT, World, build
 
 
-def faults(stack: servers.Stack) -> bool:
+def faults(stack: servers.Stack, messages: int = 100_000, count: int = 260, encrypt: bool = False) -> bool:
     with World(stack, build("--release")) as world:
         began, seed = time.monotonic(), int(os.environ.get("SEED", 1))
-        figures = FaultTest(world, seed, messages=100_000).run(faults=260)
+        figures = FaultTest(world, seed, messages, encrypt=encrypt).run(faults=count)
         print(f"seed {seed}, {time.monotonic() - began:.0f} s: {figures}")
         print("dead letters:", world.app.sql("SELECT reason, count(*) FROM identity_uploader_held GROUP BY 1"))
         return figures.are_clean()
 
 
-def capped(stack: servers.Stack) -> bool:
+def encrypted(stack: servers.Stack) -> bool:
+    return faults(stack, messages=30_000, count=85, encrypt=True) and capped(stack, encrypt=True)
+
+
+def capped(stack: servers.Stack, encrypt: bool = False) -> bool:
     """The fault test with large messages, and the kernel refusing the worker more memory than it should need."""
     with World(stack, build("--release")) as world:
         # This limit counts each thread's whole stack, of which only a few pages are ever used.
         world.prefix = ["prlimit", f"--data={320_000_000}"]
-        test = FaultTest(world, int(os.environ.get("SEED", 1)), messages=5000, large_size=15 << 20)
+        test = FaultTest(world, int(os.environ.get("SEED", 1)), messages=5000, large_size=15 << 20, encrypt=encrypt)
         print(figures := test.run(faults=2 * len(test.kinds)))
         starved = any(
             "memory allocation" in each.log or "cannot start a thread" in each.log for each in world.processes
@@ -134,7 +139,9 @@ def upgrade(stack: servers.Stack) -> bool:
 
 if __name__ == "__main__":
     servers.exit_on_signals()
-    parts = {part.__name__: part for part in (faults, capped, sabotage, memory, cluster, upgrade)}
+    parts: dict[str, Callable[[servers.Stack], bool]] = {
+        part.__name__: part for part in (faults, capped, encrypted, sabotage, memory, cluster, upgrade)
+    }
     if sys.argv[1] not in parts:
         sys.exit(f"{Path(sys.argv[0]).stem}: no part is named {sys.argv[1]}")
     with servers.stack(minios=0) as running:

@@ -82,12 +82,14 @@ class Worker(Process):
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
 
-    def metric(self, series: str) -> float:
+    def metric(self, series: str) -> float | None:
         lines = self.http("/metrics")[1].splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"identity_uploader_{series} "))
+        return next(
+            (float(line.split()[-1]) for line in lines if line.startswith(f"identity_uploader_{series} ")), None
+        )
 
     def count(self, outcome: str) -> int:
-        return int(self.metric(f'messages_total{{outcome="{outcome}"}}'))
+        return int(self.metric(f'messages_total{{outcome="{outcome}"}}') or 0)
 
     def wait_for_count(self, outcome: str, count: int) -> None:
         self.wait_until(f"{count} {outcome}", lambda: self.count(outcome) >= count)
@@ -138,6 +140,12 @@ class World(contextlib.ExitStack):
         del settings["access_key"], settings["secret_key"]
         settings |= service.settings()
         return service
+
+    def use_encryption(self) -> Path:
+        """Returns the new key's file."""
+        self.run("keygen", file := self.folder / "age.key")
+        self.settings["encryption"] = {"identity_file": str(file)}
+        return file
 
     def put_behind(self, line: Line, *indexes: int) -> None:
         """Has the requests to these stand-ins, or to all, cross `line`. Their URLs stay."""

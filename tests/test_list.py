@@ -1,0 +1,63 @@
+"""`list`: what has become of each verification."""
+
+from support import as_spring_stored, store_all
+
+from rig.app import DEAD_KEY, Verification
+
+STATES = ["dead", "erased", "expired", "missing", "owed", "parked", "retrying", "stored"]
+
+
+def listed(world, *options):
+    return [line["certify_id"] for line in world.json("list", *options)]
+
+
+def test_each_state_and_each_filter(world, app):
+    """Each id is the name of its state, or starts with it."""
+    app.sql("ALTER TABLE identity_verification ADD created_at timestamptz DEFAULT now()")
+    store_all(
+        world, *(Verification(name, "张三") for name in ("stored", "stored-rowless", "owed", "erased", "expired"))
+    )
+    as_spring_stored(world, Verification("stored-spring", "li"), world.stores)
+    app.add_rows(Verification(name, "li") for name in ("missing", "parked", "retrying"))
+    worker = world.start()
+    for one in (Verification("dead", "li"), Verification("retrying", "li"), Verification("stored", "张三", variant=1)):
+        app.publish(one.body, key=DEAD_KEY)
+    world.wait_for_dead(3)
+    worker.stop()
+    app.publish(Verification("parked", "li").body)
+    world.run("backlog", "park")
+    app.sql("""
+        DELETE FROM identity_verification WHERE certify_id = 'stored-rowless';
+        UPDATE identity_uploader_held SET state = 'retrying' WHERE certify_id = 'retrying';
+        INSERT INTO identity_uploader_owed (certify_id, store, due_at) VALUES ('owed', 'oss', now());
+        UPDATE identity_uploader_ledger SET claimed_at = now() - interval '9 d' WHERE certify_id = 'expired';
+        UPDATE identity_uploader_ledger SET claimed_at = now() - interval '3 d' WHERE certify_id = 'owed';
+        UPDATE identity_verification SET created_at = now() - interval '3 d'
+            WHERE certify_id IN ('missing', 'erased', 'parked', 'stored', 'stored-spring')""")
+    world.settings["retention"] = {"material_days": 5}
+    world.run("expire", "--yes")
+    world.run("erase", "--certify-id", "erased", "--yes")
+    world.settings["rabbitmq"] = {}
+
+    lines = world.json("list")
+    everyone = [*STATES, "stored-rowless", "stored-spring"]
+    assert [(line["certify_id"], line["state"]) for line in lines] == [(id, id.split("-")[0]) for id in everyone]
+    assert (lines[-3]["stores"], lines[-3]["url"]) == (["cos", "oss"], app.url(Verification("stored")))
+    assert (lines[0]["username"], lines[0]["reason"]) == ("li", "unknown")
+    old = ["erased", "missing", "owed", "stored-spring"]
+    for state in STATES:
+        own = [id for id in everyone if id.startswith(state)]
+        assert listed(world, "--state", state) == own
+        assert listed(world, "--state", state, "--until", "1d") == [id for id in own if id in old]
+        assert listed(world, "--state", state, "--since", "1d") == [id for id in own if id not in old]
+    assert listed(world, "--since", "4d", "--until", "2d") == old
+    assert listed(world, "--username", "li") == ["dead", "missing", "parked", "retrying", "stored-spring"]
+    assert listed(world, "--username", "张三", "--state", "stored,owed") == ["owed", "stored", "stored-rowless"]
+    assert b"no verification matches" in world.run("list", "--username", "' OR ''='").stderr
+
+
+def test_a_long_list_has_each_id_once_whatever_its_type(world, app):
+    app.sql("""ALTER TABLE identity_verification ALTER certify_id TYPE bigint USING certify_id::bigint;
+               INSERT INTO identity_verification (username, certify_id) SELECT 'u', generate_series(1, 20500)""")
+    world.run("migrate")
+    assert sorted(map(int, listed(world, "--state", "missing"))) == list(range(1, 20501))
