@@ -51,6 +51,8 @@ def migrate(binary, tmp_path, text, command="migrate"):
             "store[0].secret_key_file",
             "cannot read none",
         ),
+        ("secret_key = ", "secret_key_file = 'hunter2Xq81LmPz0' #", "store[0].secret_key_file", "not the secret"),
+        ('url = "amqp', 'url_file = "amqp', "rabbitmq.url_file", "not the secret"),
         ('secret_key = "hunter2"', "", "store[0].secret_key", "add this key"),
         ('bucket = "b"', "", "store[0].bucket", "add this key"),
         ("[[store]]", "[store]", "store", "[[store]]"),

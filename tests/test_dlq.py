@@ -117,7 +117,9 @@ def test_what_another_program_wrote_carries_no_face_into_the_log_or_a_listing(wo
     app.sql("INSERT INTO identity_verification VALUES (0, 'li', 'c1', %s)", "data:image/jpeg;base64," + one.face[:400])
 
     commands = [["status"], ["show", "c1"], ["dlq", "list"], *(["dlq", "show", letter.id] for letter in dead)]
-    said = worker.log + "".join(world.run(*command).stdout.decode() for command in commands)
+    said = worker.log + "".join(
+        world.run(*command, status=int(command[0] == "show")).stdout.decode() for command in commands
+    )
     assert not any(one.face[start : start + 16] in said for start in range(2900))
     assert "JsonParseException: Unexpected end at" in worker.log
     assert one.face.encode() in world.run("dlq", "show", dead[1].id, "--body").stdout

@@ -1,14 +1,16 @@
 """`[encryption]`: the stores and PostgreSQL get only what the standard `age` tool can open with our keys."""
 
 import json
+import signal
 import subprocess
 
 import pytest
-from support import as_spring_stored, batch, store_all, use_plain_role
+from support import as_spring_stored, batch, limit_rights, set_url, store_all, use_plain_role
 
 from rig.app import DEAD_KEY, Verification
 from rig.install import programs
 from rig.process import wait_for
+from rig.world import Bucket
 
 
 def keygen(world, name, *options):
@@ -45,6 +47,11 @@ def outbox(app):
 def publish_without_a_broker(world, one):
     config = world.write_config(rabbitmq={"url": "amqp://127.0.0.1:1"})
     world.run("publish", stdin=one.body, config=config)
+
+
+def set_versioning(world, status):
+    for store in world.stores:
+        store.s3.put_bucket_versioning(Bucket=store.name, VersioningConfiguration={"Status": status})
 
 
 @pytest.fixture
@@ -93,7 +100,11 @@ def test_a_key_file_saved_on_windows_works_and_a_bad_one_is_not_quoted(world, ke
     file.write_bytes(b"\xef\xbb\xbf" + text.replace("\n", " \r\n\r\n").encode())
     world.run("check")
     secret = text.split()[-1]
-    for settings in ({"identity_file": key, "recipients": [secret]}, {"recipients": [text.split()[3]]}):
+    for settings in (
+        {"identity_file": key, "recipients": [secret]},
+        {"identity_file": secret},
+        {"recipients": [text.split()[3]]},
+    ):
         result = world.run("check", status=2, config=world.write_config(encryption=settings))
         assert b"encryption." in result.stderr and secret[20:].encode() not in result.stderr
     file.write_text(secret[:-1])
@@ -167,8 +178,7 @@ def test_duplicates_conflicts_owed_copies_and_verify_on_a_mix(world, app):
 def test_reencrypt_goes_from_plain_to_one_key_to_another_and_back(world, app):
     role = use_plain_role(world)
     app.sql(world.run("migrate", "--print").stdout.decode().replace("-- GRANT", "GRANT").replace("the_role", role))
-    for store in world.stores:
-        store.s3.put_bucket_versioning(Bucket=store.name, VersioningConfiguration={"Status": "Enabled"})
+    set_versioning(world, "Enabled")
     worker = store_encrypted(world, *(many := batch(3)))
     # It looks like one of ours, and is only a dead letter.
     app.publish(junk := b"age-encryption.org/v1\n", key=DEAD_KEY)
@@ -218,8 +228,9 @@ def test_the_old_key_is_needed_until_nothing_is_left_under_it(world, app, key):
     world.run("verify", config=only_new)
 
 
-def test_the_old_key_stays_if_another_instance_uses_it_meanwhile(world, app, key):
-    use_keys(world, key, new := keygen(world, "new")[0])
+@pytest.mark.parametrize("encrypt", [True, False])
+def test_reencrypt_notices_an_instance_that_writes_with_the_old_settings(world, app, key, encrypt):
+    use_keys(world, key, new := keygen(world, "new")[0], encrypt=encrypt)
     worker = store_encrypted(world, Verification("c1"))
     use_keys(world, new, key)
     with app.stack.postgres.connect(world.name) as holder, holder.transaction():
@@ -229,7 +240,79 @@ def test_the_old_key_stays_if_another_instance_uses_it_meanwhile(world, app, key
         app.send(Verification("c0"))
         worker.wait_for_count("stored", 2)
 
-    assert command.child.wait(60) == 1 and "another process still encrypts" in command.log
+    assert command.child.wait(60) == 1 and "another process still writes" in command.log
+
+
+def test_an_instance_that_stalled_through_a_change_of_key_stores_nothing_that_is_unknown(world, app, key):
+    stores = world.stand_ins()
+    world.settings["upload"]["timeout_ms"] = world.settings["postgres"]["timeout_ms"] = 2000
+    worker, many = world.start(), batch(8, size=300_000)
+    for store in stores:
+        store.hold.clear()
+    app.send(*many)
+    wait_for("the claims", lambda: app.value("SELECT count(*) FROM identity_uploader_ledger") == len(many))
+    worker.child.send_signal(signal.SIGSTOP)
+    for store in stores:
+        store.hold.set()
+    wait_for("the leases to end", lambda: app.value("SELECT max(busy_until) < now() FROM identity_uploader_ledger"))
+    use_keys(world, new := keygen(world, "new")[0], key)
+    world.run("reencrypt", "--yes")
+    worker.child.send_signal(signal.SIGCONT)
+
+    assert worker.child.wait(60) == 2
+    assert all(opened(stored, new) for store in stores for one in many if (stored := store.get(one.key)))
+
+
+def hide_a_version(world):
+    world.stores[1].delete(Verification("c1").key)
+
+
+def deny_listing_versions(world):
+    set_versioning(world, "Suspended")
+    limit_rights(world, 1, "s3:PutObject", "s3:GetObject")
+
+
+def keep_other_bytes_as_a_version(world):
+    for variant in (1, 0):
+        world.stores[1].put(Verification("c1").key, Verification("c1", variant=variant).material)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda world: world.use_stores([Bucket(each, world.name + "x") for each in world.stack.minios]), "configure"),
+        (lambda world: set_url(world.app, "https://old.invalid/" + Verification("c1").key), "old.invalid"),
+        (lambda world: set_url(world.app, world.stores[0].url_of("identity-material/u/x.json")), "another object"),
+        (lambda world: world.app.sql("UPDATE identity_uploader_ledger SET other_places = '{gone}'"), "gone"),
+        (lambda world: world.app.sql("UPDATE identity_uploader_ledger SET state = 'erasing'"), "erase again"),
+        (hide_a_version, "missing"),
+        (deny_listing_versions, "cannot list"),
+        (keep_other_bytes_as_a_version, "delete that version"),
+    ],
+)
+def test_reencrypt_is_not_complete_while_a_copy_may_be_left(world, change, cause):
+    set_versioning(world, "Enabled")
+    store_all(world, Verification("c1"))
+    change(world)
+    world.use_encryption()
+    assert cause in world.json("reencrypt", "--yes", status=1)[0]["remaining"][0]["error"]
+
+
+def test_a_message_that_cannot_be_decrypted_holds_up_no_other(world, app, key):
+    app.add_rows([bad := Verification("bad"), good := Verification("good")])
+    publish_without_a_broker(world, bad)
+    app.sql("UPDATE identity_uploader_outbox SET content = content || 'x'")
+    publish_without_a_broker(world, good)
+    worker = world.start()
+    app.publish(Verification("dead").body, key=DEAD_KEY)
+    worker.wait_for_count("stored", 1)
+    world.wait_for_dead()
+    app.sql("UPDATE identity_uploader_held SET body = body || 'x'")
+
+    (manifest,) = world.json("export", "--username", "user", "--out", "out", status=1)
+    assert [each["certify_id"] for each in manifest["files"]] == ["good"]
+    assert [each["certify_id"] for each in manifest["failed"]] == ["dead", None]
+    assert "damaged" in world.json("reencrypt", "--yes", status=1)[0]["remaining"][0]["error"]
 
 
 def test_a_recovery_key_takes_over_from_a_lost_one(world):

@@ -80,8 +80,8 @@ def test_refusals_amid_a_burst_harm_neither_the_process_nor_other_rows(world, ap
     worker = world.start(wait=False)
 
     worker.wait_until("each row's fate", lambda: statuses(app).get(3) == 100 and not statuses(app).get(0))
-    errors = app.sql("SELECT DISTINCT last_error FROM mq_message WHERE last_error IS NOT NULL")
-    assert len(errors) == 40 and all("no exchange" in error for (error,) in errors)
+    refusals = "SELECT count(DISTINCT last_error) FROM mq_message WHERE last_error LIKE '%no exchange%'"
+    worker.wait_until("each exchange's refusal", lambda: app.value(refusals) == 40)
 
 
 def test_rows_wait_while_the_broker_is_down_or_the_queue_is_deep(world, app, no_stores):
@@ -140,7 +140,7 @@ def test_publish_takes_an_array_and_names_its_bad_items(world, app):
     result = world.run("--json", "publish", stdin=text.encode("utf-8-sig"), status=1)
     assert json.loads(result.stdout) == {"arrived": 3, "waiting_in_outbox": 0, "bad_lines": 1}
     assert b"line=8 item=2 " in result.stderr
-    assert b"cut off after 3 items" in world.run("publish", stdin=text[:-9].encode(), status=1).stderr
+    assert b"cut off, or its item 4" in world.run("publish", stdin=text[:-9].encode(), status=1).stderr
     world.start()
     world.wait_until_stored(*good)
 

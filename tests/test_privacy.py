@@ -160,8 +160,12 @@ def test_an_export_leaves_out_what_may_be_someone_elses_and_what_was_erased_sinc
         (manifest,) = world.json("export", "--username", name, "--out", name, status=1)
         assert [[each["certify_id"] for each in manifest[part]] for part in ("files", "failed")] == [files, failed]
     world.run("erase", "--certify-id", "c1", "--yes")
+    (world.folder / "wang/my-message.json").touch()
     world.run("export", "--username", "wang", "--out", "wang", status=1)
-    assert [path.name for path in (world.folder / "wang").iterdir()] == ["manifest.json"]
+    assert {path.name for path in (world.folder / "wang").iterdir()} == {"manifest.json", "my-message.json"}
+
+    world.stores[0].put((rowless := Verification("x", "a%2Fb")).key, rowless.material)
+    assert world.json("export", "--username", "a/b", "--out", "slash", status=1)[0]["files"] == []
 
 
 def test_an_export_finds_an_object_that_no_row_names_and_a_message_in_the_outbox(world, app):

@@ -34,7 +34,9 @@ def promtool() -> Path:
             apt = ["apt-get", "-qq", "-o", f"Dir::State::Lists={folder}", "-o", f"Dir::Cache={folder}"]
             subprocess.run([*apt, "update"], check=True)
             # It has a package of its own only in newer releases.
-            subprocess.run([*apt, "download", "?or(?exact-name(promtool),?exact-name(prometheus))"], cwd=folder, check=True)
+            subprocess.run(
+                [*apt, "download", "?or(?exact-name(promtool),?exact-name(prometheus))"], cwd=folder, check=True
+            )
             for package in Path(folder).glob("*.deb"):
                 subprocess.run(["dpkg-deb", "--extract", package, CACHE / "promtool"], check=True)
     return found

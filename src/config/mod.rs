@@ -157,7 +157,7 @@ impl Config {
             problems.note(Prefix::parse(&text).map_err(|hint| Problem::new("upload.key_prefix", hint)))
         });
         let key_prefix = key_prefix.unwrap_or_default();
-        let keyring = problems.note(encryption::resolve(file.encryption, dir)).unwrap_or_default();
+        let keyring = encryption::resolve(file.encryption, dir, problems).unwrap_or_default();
         let memory = problems.note(memory(&file.worker, file.store.len(), &keyring));
         let urls = has_broker.then(|| problems.note(broker::urls(&mut file.rabbitmq, dir))).flatten();
         let urls = urls.unwrap_or(Secret::Value(String::new()));

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::problem::Problem;
 use super::values::Expanded;
+use crate::support::redact;
 
 /// A secret, or the file that holds it. It has neither `Debug` nor `Display`, by intent.
 #[derive(Clone)]
@@ -22,14 +23,13 @@ impl Secret {
     ) -> Result<Option<Self>, Problem> {
         let (key, secret) = match (value, file) {
             (None, None) => return Ok(None),
-            (Some(value), None) => (key.to_owned(), Self::Value(value.0.clone())),
-            (None, Some(file)) => (format!("{key}_file"), Self::File(dir.join(&file.0))),
+            (Some(value), None) => (key.to_owned(), Ok(Self::Value(value.0.clone()))),
+            (None, Some(file)) => (format!("{key}_file"), Self::file(dir, &file.0)),
             (Some(_), Some(_)) => {
                 return Err(Problem::new(key, format!("give this or {key}_file, not both")));
             }
         };
-        secret.read().map_err(|hint| Problem::new(key, hint))?;
-        Ok(Some(secret))
+        secret.and_then(|secret| secret.read().map(|_| Some(secret))).map_err(|hint| Problem::new(key, hint))
     }
 
     pub(super) fn required(
@@ -40,6 +40,18 @@ impl Secret {
     ) -> Result<Self, Problem> {
         Self::optional(key, value, file, dir)?
             .ok_or_else(|| Problem::new(key, format!("add this key, or {key}_file")))
+    }
+
+    /// The secret itself is easily given in place of its file, so a name is shown only if it looks like one.
+    pub(super) fn file(dir: &Path, name: &str) -> Result<Self, String> {
+        let (path, last) = (dir.join(name), name.rsplit('/').next().unwrap_or(name));
+        let is_in_a_folder = path.with_file_name(".").is_dir();
+        match path.metadata() {
+            Err(error) if !is_in_a_folder || redact::excerpt(last) != last => {
+                Err(format!("cannot read this file: {error}; give its path, and not the secret itself"))
+            }
+            _ => Ok(Self::File(path)),
+        }
     }
 
     /// A file is read each time, so that rotating it needs no restart.

@@ -23,7 +23,6 @@ impl Tx<'_> {
         columns: &[(&str, &dyn Cells)],
         (body_column, bodies): (&str, &[&[u8]]),
     ) -> Result<(), Error> {
-        keys::hold_off_retiring(self)?;
         keys::begin_writing(self)?;
         self.allow_for(bodies.iter().map(|body| body.len()).sum())?;
         let names = column(columns, |(name, _)| *name).join(", ");

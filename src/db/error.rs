@@ -4,6 +4,7 @@ use std::error::Error as _;
 
 use postgres::error::{DbError, Severity, SqlState};
 
+use crate::message::keyring;
 use crate::support::redact;
 
 pub(super) const TOO_MANY_CONNECTIONS: &str =
@@ -26,6 +27,8 @@ pub enum Error {
     /// Nothing was refused, but a table is not as the worker needs it.
     #[error("PostgreSQL is not set up for this: {0}")]
     Unfit(String),
+    #[error("held message {0} cannot be read: {1}")]
+    Undecryptable(i64, keyring::Error),
     /// It has the public keys, of which one would do.
     #[error(
         "material is encrypted to {0}, and encryption.identity_file has no such key; give this process the key \

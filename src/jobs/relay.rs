@@ -99,7 +99,12 @@ pub fn send(
 
 /// The message as Spring's JSON converter would have sent it.
 fn message(row: &mut Row, config: &Config) -> Result<Message, &'static str> {
-    let body = row.content.take().ok_or("the content is over worker.max_message_bytes")?;
+    let why_not = if row.unreadable.is_some() {
+        "the content cannot be decrypted"
+    } else {
+        "the content is over worker.max_message_bytes"
+    };
+    let body = row.content.take().ok_or(why_not)?;
     let class_type = row.class_type.take().or_else(|| config.outbox.class_type.clone());
     if row.id.len() > 255 || class_type.as_ref().is_some_and(|name| name.len() > 1024) {
         return Err("message_id is over 255 bytes, or class_type over 1,024");

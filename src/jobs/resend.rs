@@ -14,6 +14,9 @@ pub fn step(job: &Job, publisher: &mut Publisher) -> anyhow::Result<Progress> {
         return Ok(Progress::Idle);
     }
     let overdue = held::take_overdue(db, age, db.batch_bytes().min(publisher.batch_bytes()))?;
+    let readable =
+        |held: Result<_, _>| held.inspect_err(|cause| log::error!(cause:%; "cannot send a retry again")).ok();
+    let overdue = Vec::from_iter(overdue.into_iter().filter_map(readable));
     if overdue.is_empty() {
         return Ok(Progress::Idle);
     }

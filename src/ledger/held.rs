@@ -73,24 +73,23 @@ impl Held {
 }
 
 /// The messages of `rows`, with their bodies. One that was deleted meanwhile is left out.
-pub(super) fn read_whole(tx: &mut Tx, state: State, rows: &[Row]) -> Result<Vec<Held>, Error> {
-    let mut page = rows.iter().map(Held::from_row).collect::<Result<Vec<_>, _>>()?;
+pub(super) fn read_whole(tx: &mut Tx, state: State, rows: &[Row]) -> Result<Vec<Result<Held, Error>>, Error> {
+    let page = rows.iter().map(Held::from_row).collect::<Result<Vec<_>, _>>()?;
     tx.allow_for(page.iter().map(|held| held.size as usize).sum())?;
     let sql = "SELECT id, body, plain_size IS NOT NULL FROM identity_uploader_held WHERE state = $1 AND id = ANY ($2)";
     let found = tx.query(sql, &[&state.name(), &column(&page, |held| held.id)])?;
     let bodies: HashMap<i64, (&[u8], bool)> =
         found.iter().map(|row| (row.get(0), (row.get(1), row.get(2)))).collect();
-    page.retain(|held| bodies.contains_key(&held.id));
-    for held in &mut page {
+    let with_body = |mut held: Held| {
         // A dead letter can be any bytes, so only the table can say whether we encrypted it.
         let (stored, is_encrypted) = bodies[&held.id];
         held.is_current = if is_encrypted { tx.keyring.is_current(stored) } else { !tx.keyring.encrypts() };
         let body =
             if is_encrypted { tx.keyring.decrypt(stored, held.size as usize) } else { Ok(stored.into()) };
-        held.message.body =
-            body.map_err(|error| Error::Unfit(format!("held message {}: {error}", held.id)))?.into();
-    }
-    Ok(page)
+        held.message.body = body.map_err(|error| Error::Undecryptable(held.id, error))?.into();
+        Ok(held)
+    };
+    Ok(page.into_iter().filter(|held| bodies.contains_key(&held.id)).map(with_body).collect())
 }
 
 /// Stores these bodies again, as they would be stored today. Says how many were still there.
@@ -183,7 +182,7 @@ pub fn any_overdue(db: &Db, age: Duration) -> Result<bool, Error> {
 }
 
 /// Takes retry copies older than `age`, and restarts their clocks so that no one else does.
-pub fn take_overdue(db: &Db, age: Duration, max_bytes: usize) -> Result<Vec<Held>, Error> {
+pub fn take_overdue(db: &Db, age: Duration, max_bytes: usize) -> Result<Vec<Result<Held, Error>>, Error> {
     let overdue = one_batch("overdue", "size", "id", max_bytes);
     let sql = format!(
         "WITH overdue AS (

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::db::{Db, Error};
+use crate::db::{Db, Error, keys};
 
 /// What a claim asks for.
 #[derive(Clone)]
@@ -40,7 +40,8 @@ pub fn renew(db: &Db, certify_id: String, md5: [u8; 16], terms: Terms) -> Result
                SELECT FROM renewed";
     let names = Vec::from_iter(terms.stores.iter().map(|store| name(store, terms.id)));
     db.transaction(move |tx| {
-        tx.wait_for_locks()?;
+        // After a long stall, the keys that this upload was encrypted to may have been retired.
+        keys::begin_writing(tx)?;
         if !tx.query(sql, &[&certify_id, &&md5[..], &terms.length.as_secs_f64(), &names])?.is_empty() {
             return Ok(Renewal::Granted);
         }

@@ -60,7 +60,10 @@ impl Selection {
         let (sql, state) = (format!("SELECT {COLUMNS} FROM {batch} ORDER BY id"), self.state);
         loop {
             let read = move |tx: &mut Tx, rows: Vec<Row>| {
-                Ok((rows.last().map(|row| row.get(0)), held::read_whole(tx, state, &rows)?))
+                Ok((
+                    rows.last().map(|row| row.get(0)),
+                    held::read_whole(tx, state, &rows)?.into_iter().collect::<Result<Vec<_>, _>>()?,
+                ))
             };
             let (last_id, page) = self.query(db, sql.clone(), read)?;
             self.after = last_id.unwrap_or(self.last);

@@ -42,7 +42,9 @@ fn attempt_on_table<T: Send + 'static>(
 ) -> Result<T, Error> {
     let table = db.table.clone();
     attempt(db, move |tx: &mut Tx| {
-        keys::begin_writing(tx).and_then(|()| table.shape(tx)).and_then(|shape| work(tx, &shape))
+        keys::begin_writing(tx)?;
+        tx.limit_lock_waits()?;
+        table.shape(tx).and_then(|shape| work(tx, &shape))
     })
 }
 

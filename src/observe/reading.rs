@@ -45,7 +45,7 @@ impl EncodeMetric for Reading {
             .filter(|sample| sample.taken.elapsed() < GOOD_FOR)
             .flat_map(|sample| &sample.series);
         series.try_for_each(|(label, value)| match label {
-            Some(label) => encoder.encode_family(&[label.clone()])?.encode_gauge(value),
+            Some(label) => encoder.encode_family(&std::slice::from_ref(label))?.encode_gauge(value),
             None => encoder.encode_gauge(value),
         })
     }

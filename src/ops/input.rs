@@ -85,7 +85,10 @@ impl Entries {
             let bytes = self.reader.fill_buf()?;
             if bytes.is_empty() {
                 self.items = None;
-                return Err(io::Error::other(format!("the array is cut off after {count} items")));
+                return Err(io::Error::other(format!(
+                    "the array is cut off, or its item {} on line {line} is not closed",
+                    count + 1
+                )));
             }
             let end = bytes.iter().position(|byte| nesting.is_ended_by(*byte));
             let (part, is_last) =

@@ -11,9 +11,9 @@ use crate::db::outbox::table::Table;
 use crate::db::{BATCH_ROWS, Db, keys, outbox};
 use crate::flow::batch;
 use crate::ledger::held::{self, State};
-use crate::ledger::lease;
 use crate::ledger::selection::{Filter, Selection};
 use crate::ledger::verification::{self, Verification};
+use crate::ledger::{lease, state};
 use crate::pipeline::Pipeline;
 use crate::pipeline::copies::Survey;
 use crate::store::{Found, Object, Store};
@@ -43,7 +43,9 @@ pub fn run(config: &Config, progress: &dyn Progress) -> anyhow::Result<Reencrypt
     let (db, mut done) = (&*pipeline.db, Reencrypted::default());
     let mark = db.transaction(keys::begin_retiring)?;
     progress.set_total(verification::count(db, None)?.0);
-    done.messages_rewritten = rewrite_messages(db)?;
+    if let Err(error) = rewrite_messages(db, &mut done.messages_rewritten) {
+        done.note_remaining(None, error);
+    }
 
     let (objects, mut outage) = (AtomicU64::new(0), Ok(()));
     threads::for_each(
@@ -63,7 +65,7 @@ pub fn run(config: &Config, progress: &dyn Progress) -> anyhow::Result<Reencrypt
     if done.remaining_count == 0 && !db.transaction(move |tx| keys::finish_retiring(tx, &mark))? {
         done.note_remaining(
             None,
-            "another process still encrypts with other keys; restart it with these, and run this again",
+            "another process still writes with other settings under [encryption]; restart it with these, and run this again",
         );
     }
     Ok(Reencrypted { objects_rewritten: objects.into_inner(), complete: done.remaining_count == 0, ..done })
@@ -78,43 +80,70 @@ impl Reencrypted {
     }
 }
 
-fn rewrite_messages(db: &Db) -> anyhow::Result<u64> {
-    let (mut count, mut last_id) = (0, String::new());
-    while let rows @ [.., last] = &outbox::page_holding(db, &Table::own(), "", last_id)?[..] {
-        last_id = last.id.clone();
-        count += outbox::rewrite(db, rows.iter().filter(|row| !row.is_current).cloned().collect())?;
-    }
+fn rewrite_messages(db: &Db, count: &mut u64) -> anyhow::Result<()> {
     for state in [State::Retrying, State::Parked, State::Dead] {
         let mut selection = Selection::open(db, state, Filter::default())?;
         for page in paging::pages(|| selection.next_messages(db, BATCH_ROWS, batch::MAX_BYTES)) {
-            count += held::rewrite(db, page?.into_iter().filter(|held| !held.is_current).collect())?;
+            *count += held::rewrite(db, page?.into_iter().filter(|held| !held.is_current).collect())?;
         }
     }
-    Ok(count)
+    let mut last_id = String::new();
+    while let rows @ [.., last] = &outbox::page_holding(db, &Table::own(), "", last_id)?[..] {
+        last_id = last.id.clone();
+        if let Some(row) = rows.iter().find(|row| row.unreadable.is_some()) {
+            bail!("row {} of {} cannot be decrypted", row.id, Table::own().name);
+        }
+        *count += outbox::rewrite(db, rows.iter().filter(|row| !row.is_current).cloned().collect())?;
+    }
+    Ok(())
 }
 
 /// Each is read back before the next is touched, so a readable copy always exists.
 fn rewrite_copies(pipeline: &Pipeline, found: Verification, count: &AtomicU64) -> anyhow::Result<()> {
     let (found, stores) = (after_its_uploads(&pipeline.db, found)?, &pipeline.stores);
+    ensure!(found.state != Some(state::State::Erasing), "its erasure is not finished; run erase again");
     let Some(key) = found.key.as_ref().filter(|_| !found.is_erased()) else { return Ok(()) };
     let size = found.digest.map(|digest| digest.size);
     let (survey, objects) = Survey::with_objects(stores, found.digest, |store| store.inspect(key, size));
+    let doubt = doubt(pipeline, &found, key, &survey);
     for (store, object) in stores.iter().zip(objects) {
-        let Some(mut object) = object else { continue };
-        if !object.is_current {
-            // With no digest, the bytes that are rewritten first would become the right ones.
-            ensure!(found.digest.is_some() || survey.is_certain(), "{}", survey.describe(stores));
+        // With no digest, the bytes that are rewritten first would become the right ones.
+        if let Some(object) =
+            object.filter(|object| !object.is_current && (found.digest.is_some() || survey.is_certain()))
+        {
             pipeline.repair(&found, object.digest, survey.holders(stores), &[store])?;
-            object = read_back(store, key, &object)?;
+            read_back(store, key, &object)?;
             count.fetch_add(1, Relaxed);
         }
-        store.purge_old_forms(key, &object).map_err(|error| anyhow!("{}: {error}", store.name()))?;
     }
-    ensure!(survey.is_certain(), "{}", survey.describe(stores));
-    match outside::unconfigured_stores(&found, stores).next() {
-        Some(name) => bail!("it has a copy in {name}, which is not configured"),
-        None => Ok(()),
+    // An old version may be the only good copy, so none goes while there is a doubt.
+    doubt.map_or(Ok(()), |doubt| Err(anyhow!(doubt)))?;
+    for store in stores.iter() {
+        let digest = survey.good.as_ref().map(|object| object.digest);
+        store.purge_old_forms(key, digest).map_err(|error| anyhow!("{}: {error}", store.name()))?;
     }
+    Ok(())
+}
+
+/// Why a copy may exist that was not seen. One that is missing proves nothing: this may be the wrong bucket.
+fn doubt(pipeline: &Pipeline, found: &Verification, key: &str, survey: &Survey) -> Option<String> {
+    let (stores, holders) = (&pipeline.stores, survey.holders(&pipeline.stores));
+    let unconfigured =
+        found.stores.iter().chain(&found.other_places).find(|place| stores.named(place).is_none());
+    if let Some(place) =
+        unconfigured.cloned().or_else(|| outside::place_of_url(found, stores, &pipeline.db.key_prefix))
+    {
+        return Some(format!(
+            "it may have a copy in {place}, which is not configured; configure it, or empty it and run `retire`"
+        ));
+    }
+    if outside::has_wrong_url(found, stores, key) {
+        return Some("its URL leads to another object; run `verify`".into());
+    }
+    let is_missing = found.stores.iter().any(|name| !holders.contains(name))
+        || (found.expects_object() && holders.is_empty());
+    (is_missing || !survey.is_certain())
+        .then(|| format!("{}; run `verify --repair`", survey.describe(stores)))
 }
 
 /// An upload that is under way may have been encrypted with the old keys.
@@ -129,9 +158,9 @@ fn after_its_uploads(db: &Db, found: Verification) -> anyhow::Result<Verificatio
     Ok(found)
 }
 
-fn read_back(store: &Store, key: &str, before: &Object) -> anyhow::Result<Object> {
+fn read_back(store: &Store, key: &str, before: &Object) -> anyhow::Result<()> {
     match store.inspect(key, Some(before.digest.size))? {
-        Found::Object(object) if object.is_current && object.digest == before.digest => Ok(object),
+        Found::Object(object) if object.is_current && object.digest == before.digest => Ok(()),
         _ => bail!(
             "{} does not give back what was written; a retention policy may forbid changing it",
             store.name()

@@ -91,7 +91,7 @@ impl From<db::Error> for Outcome {
         match error {
             db::Error::Unavailable(_) | db::Error::DiskFull | db::Error::WrongKey(_) => Self::Outage,
             db::Error::Locked => row_locked().into(),
-            db::Error::Refused(_) | db::Error::Unfit(_) => {
+            db::Error::Refused(_) | db::Error::Unfit(_) | db::Error::Undecryptable(..) => {
                 Reason::RowRefused.because(error.to_string()).into()
             }
         }

@@ -66,7 +66,6 @@ pub struct Object {
     pub is_encrypted: bool,
     /// It is stored as it would be stored today.
     pub is_current: bool,
-    pub has_versions: bool,
     /// Its bytes as they are stored, unless there were more than were to be kept.
     pub content: Option<Content>,
 }
@@ -193,7 +192,7 @@ impl Bucket {
             digest,
             is_encrypted: digest != stored,
             is_current: keyring.is_current(answer.body()),
-            has_versions: answer.version().is_some(),
+
             content: (stored.size <= keep)
                 .then(|| Content::digested(answer.into_body(), stored).holding(digest)),
         }))

@@ -2,7 +2,8 @@
 
 use super::error::{Class, Error};
 use super::listing::{Entry, Scope};
-use super::{Found, Object, Store, settings};
+use super::{Found, Store, settings};
+use crate::message::content::Digest;
 
 impl Store {
     /// Succeeds only if no version of the object is left.
@@ -36,25 +37,33 @@ impl Store {
         }
     }
 
-    /// Deletes the old versions of `object` that hold its material in an earlier form. It fails if any other is left.
-    pub fn purge_old_forms(&self, key: &str, object: &Object) -> Result<(), Error> {
+    /// Deletes the old versions that hold the material of `digest` as it would no longer be stored.
+    /// It fails if any other such version is left.
+    pub fn purge_old_forms(&self, key: &str, digest: Option<Digest>) -> Result<(), Error> {
         let versions = match self.versions_of(key) {
-            Err(error) if !object.has_versions && !error.class.is_transient() => return Ok(()),
+            Err(error)
+                if error.code == "NotImplemented"
+                    || matches!(settings::has_versions(&self.bucket), Ok(false)) =>
+            {
+                return Ok(());
+            }
             result => result.map_err(|error| error.while_doing("cannot list its old versions"))?,
         };
         let mut result = Ok(());
         for entry in versions.iter().filter(|entry| !entry.is_latest && !entry.is_delete_marker) {
-            let id = Some(entry.version.as_deref().unwrap_or("null"));
-            match self.request(entry.size, || Ok((self.bucket.get(key, id, 0)?, entry.size)))? {
-                Some(old) if old.is_current => {}
-                Some(old) if old.digest == object.digest => {
-                    _ = self.small_request(|| self.bucket.delete(key, id))?
+            let id = entry.version.as_deref().unwrap_or("null");
+            match self.request(entry.size, || Ok((self.bucket.get(key, Some(id), 0)?, entry.size))) {
+                Ok(Some(old)) if !old.is_current && Some(old.digest) == digest => {
+                    self.small_request(|| self.bucket.delete(key, Some(id)))?;
                 }
-                Some(_) => {
-                    result =
-                        Err(Error::new(Class::Object, "an old version has other bytes; delete it yourself"))
+                Ok(old) if old.as_ref().is_none_or(|old| old.is_current) => {}
+                Err(error) if !error.class.is_about_the_object() => return Err(error),
+                _ => {
+                    let why = format!(
+                        "its old version {id} is damaged or has other bytes; delete that version yourself"
+                    );
+                    result = Err(Error::new(Class::Object, why));
                 }
-                None => {}
             }
         }
         result

@@ -12,6 +12,7 @@ use postgres::Row as PgRow;
 use self::table::{Table, Tables};
 use super::sql::{Tx, column, one_batch};
 use super::{BATCH_ROWS, Db, Error};
+use crate::message::keyring;
 use crate::support::redact;
 use crate::support::text::storable;
 
@@ -28,8 +29,9 @@ const COLUMNS: &str = "message_id::text, to_exchange::text, routing_key::text, c
 #[derive(Clone, Default)]
 pub struct Row {
     pub id: String,
-    /// `None` if it is over the limit, and so was not read.
+    /// `None` if it is over the limit, or is `unreadable`.
     pub content: Option<Bytes>,
+    pub unreadable: Option<keyring::Error>,
     /// It is stored as it would be stored today.
     pub is_current: bool,
     pub exchange: Option<String>,
@@ -131,24 +133,22 @@ fn with_contents(tx: &mut Tx, table: &Table, rows: &[PgRow], max_size: usize) ->
     );
     let found = tx.query(&sql, &[&column(&wanted, |row| row.get::<_, &str>(0))])?;
     let contents: HashMap<&str, &[u8]> = found.iter().map(|row| (row.get(0), row.get(1))).collect();
-    let read = |row: &PgRow| {
-        let (id, stored) = (row.get::<_, &str>(0), contents.get(row.get::<_, &str>(0)).copied());
+    Ok(column(rows, |row| {
+        let stored = contents.get(row.get::<_, &str>(0)).copied();
         let content = stored.map(|stored| match table.is_own() {
             true => tx.keyring.decrypt(stored, stored.len()).map(Bytes::from),
             false => Ok(Bytes::copy_from_slice(stored)),
         });
-        Ok(Row {
-            id: id.into(),
-            content: content
-                .transpose()
-                .map_err(|error| Error::Unfit(format!("row {id} of {name}: {error}")))?,
+        Row {
+            id: row.get(0),
+            unreadable: content.clone().and_then(Result::err),
+            content: content.and_then(Result::ok),
             is_current: stored.is_none_or(|stored| tx.keyring.is_current(stored)),
             exchange: row.get(1),
             routing_key: row.get(2),
             class_type: row.get(3),
-        })
-    };
-    rows.iter().map(read).collect()
+        }
+    }))
 }
 
 /// Stores these rows of [`Table::own`] again, as they would be stored today. Says how many were still there.

@@ -43,7 +43,7 @@ struct Label {
     is_post_quantum: bool,
 }
 
-#[derive(Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     /// It may be perfectly good.
     #[error("it is encrypted, and no key in encryption.identity_file opens it")]

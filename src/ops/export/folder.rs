@@ -62,9 +62,12 @@ impl<'a> Folder<'a> {
         }
         // The earlier export can have material that has been erased since.
         for entry in fs::read_dir(folder)? {
-            let path = entry?.path();
-            if ["-material.json", "-message.json"].iter().any(|end| path.to_string_lossy().ends_with(end)) {
-                fs::remove_file(path)?;
+            let name = entry?.file_name();
+            let is_ours = |(number, kind): (&str, &str)| {
+                number.parse::<u32>().is_ok() && ["material.json", "message.json"].contains(&kind)
+            };
+            if name.to_string_lossy().split_once('-').is_some_and(is_ours) {
+                fs::remove_file(folder.join(name))?;
             }
         }
         let export =

@@ -14,6 +14,7 @@ use super::search::subjects::Subjects;
 use super::search::{self, Traces, is_theirs};
 use super::{Progress, audit, fetch, setup};
 use crate::config::Config;
+use crate::db::outbox::table::SHARED_NAME;
 use crate::db::{Db, outbox};
 use crate::ledger::audit::{Action, Caller, Target};
 use crate::ledger::held::State;
@@ -22,7 +23,6 @@ use crate::ledger::verification::{self, Verification};
 use crate::message::label::Label;
 use crate::message::{Envelope, Message};
 use crate::store::Stores;
-use crate::support::paging;
 
 const DISPUTED: &str = "its row and its material have different usernames, as after a renaming; if it is this \
                         person's, get it with `fetch` or `dlq show --body`";
@@ -46,8 +46,16 @@ pub fn run(
 ) -> anyhow::Result<Manifest> {
     let (db, stores) = (&*setup::existing_db(config)?, &Stores::new(config));
     let subjects = Subjects { usernames: vec![username.into()], skip_queues: true, ..Subjects::default() };
-    let Traces { mut verifications, held_messages, outbox_rows, matched, beyond_reach, not_searched, .. } =
-        search::find(config, db, stores, &subjects)?;
+    let Traces {
+        mut verifications,
+        held_messages,
+        outbox_rows,
+        matched,
+        beyond_reach,
+        not_searched,
+        outbox_not_searched,
+        ..
+    } = search::find(config, db, stores, &subjects)?;
     ensure!(!matched.is_empty(), "no row, message or object names {username:?}, so nothing was exported");
     verifications.retain(|_, (found, _)| !found.is_erased());
     progress.set_total((verifications.len() + held_messages.len()) as u64);
@@ -60,20 +68,26 @@ pub fn run(
         export.add_objects(found, listed_keys)?;
         progress.advance(1);
     }
-    let ids = Vec::from_iter(held_messages.iter().filter_map(|message| message.message_id));
-    for state in [State::Retrying, State::Dead, State::Parked].into_iter().filter(|_| !ids.is_empty()) {
-        let mut selection = Selection::open(db, state, Filter { ids: ids.clone(), ..Filter::default() })?;
-        for held in paging::items(|| selection.next_messages(db, 1, 0)) {
-            let held = held?;
-            export.add_message(state.name(), Some(held.id), held.message.body)?;
-            progress.advance(1);
+    for Target { certify_id, message_id, .. } in held_messages {
+        for state in [State::Retrying, State::Dead, State::Parked] {
+            let filter = Filter { ids: Vec::from_iter(message_id), ..Filter::default() };
+            match Selection::open(db, state, filter)?.next_messages(db, 1, 0).map(|mut page| page.pop()) {
+                Ok(Some(held)) => export.add_message(state.name(), message_id, held.message.body)?,
+                Ok(None) => {}
+                Err(error) => export.folder.note_failure(certify_id.clone(), error),
+            }
         }
+        progress.advance(1);
     }
     for (table, id) in outbox_rows.iter().flat_map(|(table, ids)| ids.iter().map(move |id| (table, id))) {
         outbox::content_of(db, table, id.clone())?
             .map_or(Ok(()), |body| export.add_message("outbox", None, body))?;
     }
-    for Remaining { certify_id, store, error, .. } in beyond_reach.into_iter().chain(not_searched) {
+    let unsearched =
+        outbox_not_searched.map(|why| Remaining::place(SHARED_NAME, format!("it was not searched: {why}")));
+    for Remaining { certify_id, store, error, .. } in
+        beyond_reach.into_iter().chain(not_searched).chain(unsearched)
+    {
         export
             .folder
             .note_failure(certify_id, if store == "all" { error } else { format!("{store}: {error}") });
@@ -84,8 +98,10 @@ pub fn run(
 impl Export<'_> {
     /// Its own object, and any other in the person's folder that is named after it.
     fn add_objects(&mut self, found: Verification, mut listed_keys: BTreeSet<String>) -> anyhow::Result<()> {
-        let id = &found.certify_id;
-        if found.key.as_ref().is_some_and(|key| !found.usual_keys(&self.config.key_prefix).contains(key)) {
+        let (id, prefix) = (&found.certify_id, &self.config.key_prefix);
+        let has_other_key = found.key.as_ref().is_some_and(|key| !found.usual_keys(prefix).contains(key));
+        // Two names can share an escaped folder, and then only a row or an entry tells whose an object is.
+        if has_other_key || (!found.is_known() && listed_keys.iter().any(|key| key.contains('%'))) {
             self.folder.note_failure(Some(id.clone()), DISPUTED);
             return Ok(());
         }

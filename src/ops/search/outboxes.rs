@@ -27,11 +27,18 @@ pub struct InOutboxes {
 pub fn search(config: &Config, db: &Db, usernames: &[String], ids: &[String]) -> anyhow::Result<InOutboxes> {
     let rough: HashSet<_> = ids.iter().map(|id| held::roughly(id)).collect();
     let people: HashMap<_, _> = usernames.iter().zip(0..).collect();
-    let search = |table: &Table, holding| {
+    let mut unreadable = None;
+    let mut search = |table: &Table, holding| {
         let mut mentions = Vec::new();
         let page = |after| outbox::page_holding(db, table, holding, after);
         for row in paging::items_by_id(|row: &outbox::Row| &row.id, page) {
             let row = row?;
+            // Erasing needs no key, so that the timer of `expire` can do without one.
+            if let Some(error) = row.unreadable {
+                let error =
+                    format!("its row {} was not searched, and others may not have been: {error}", row.id);
+                unreadable = Some(Remaining::place(table.name, error));
+            }
             let fields = Fields::salvage(row.content.as_deref().unwrap_or_default());
             let for_us = row.exchange.is_none_or(|exchange| exchange == config.broker.exchange)
                 && row.routing_key.is_none_or(|key| key == config.broker.main.key);
@@ -49,11 +56,8 @@ pub fn search(config: &Config, db: &Db, usernames: &[String], ids: &[String]) ->
     };
     let (Tables { relayed, foreign }, mut found) = (Tables::find(db)?, InOutboxes::default());
     for table in relayed {
-        match search(&table, "") {
-            // Erasing needs no key, so that the timer of `expire` can do without one.
-            Err(error @ db::Error::Unfit(_)) => found.unreadable = Some(Remaining::place(table.name, error)),
-            mentions => found.relayed.push((table, mentions?)),
-        }
+        let mentions = search(&table, "")?;
+        found.relayed.push((table, mentions));
     }
     match foreign.map(|table| table.holds_its_content().then(|| search(&table, "materialInfo"))) {
         None => {}
@@ -62,5 +66,5 @@ pub fn search(config: &Config, db: &Db, usernames: &[String], ids: &[String]) ->
         Some(Some(Err(error))) if error.is_outage() => return Err(error.into()),
         Some(Some(Err(error))) => found.not_searched = Some(error.to_string()),
     }
-    Ok(found)
+    Ok(InOutboxes { unreadable, ..found })
 }
