@@ -1,4 +1,4 @@
-//! The bodies of deliveries, which go round amiquip: it would take any number of bytes, and copy each twice.
+//! The bodies of deliveries, which bypass amiquip: it would take any number of bytes, and copy each twice.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -3,7 +3,7 @@
 use super::link::Link;
 use super::{Broker, Error, topology};
 
-/// Has a connection to itself. On a consumer's, each answer would wait behind its deliveries.
+/// It has a connection of its own. On a consumer's, each answer would wait behind its deliveries.
 pub struct Declarer {
     broker: Broker,
     link: Option<Link>,

@@ -90,7 +90,7 @@ impl Link {
         Ok(Self { channel, connection, watchdog, place })
     }
 
-    /// Has new connections start at the next address: a node can take logins and serve nothing.
+    /// Makes new connections start at the next address, since a node can accept logins and then not work.
     pub fn distrust(&self, broker: &Broker) {
         broker.first_address.store(self.place + 1, Relaxed);
     }
@@ -118,7 +118,7 @@ impl Link {
         watchdog.within(CALL_TIMEOUT, || connection.open_channel(None).map(|new| *channel = new))
     }
 
-    /// Has deadlines stretch while the broker says that it blocks this connection for an alarm.
+    /// Extends each deadline while the broker says that it blocks this connection for an alarm.
     /// Giving up sooner would only queue the same publishes again on another blocked connection.
     pub fn wait_out_alarms(&mut self, alarm: &Alarm) -> Result<(), Error> {
         let notices = self.listen_for_alarms()?;

@@ -37,7 +37,7 @@ pub enum Unsent {
     Unconfirmed(Error),
 }
 
-/// Has a connection to itself, since an alarm stalls every call on one that has published.
+/// It has a connection of its own, since an alarm stalls every call on one that has published.
 pub struct Publisher {
     broker: Broker,
     session: Option<Session>,

@@ -17,7 +17,7 @@ pub struct Reasons {
     /// For the audit record: the person on whose behalf this runs
     #[arg(long, value_name = "NAME")]
     actor: Option<String>,
-    /// For the audit record: why, such as a ticket. It is kept in the clear
+    /// For the audit record: why, such as a ticket. It is stored as plain text
     #[arg(long, value_name = "TEXT")]
     note: Option<String>,
 }
@@ -35,7 +35,7 @@ pub struct Consent {
     /// Show what it would do, and change nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(long)]
     pub yes: bool,
     #[command(flatten)]
@@ -47,7 +47,7 @@ pub struct Arguments {
     /// Only this person's material, even if they were erased
     #[arg(long, value_name = "NAME")]
     username: Option<String>,
-    /// Only this verification's
+    /// Only those of this verification
     #[arg(long, value_name = "ID")]
     certify_id: Option<String>,
     /// Only this action

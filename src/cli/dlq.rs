@@ -39,11 +39,11 @@ pub enum Command {
         choice: Choice,
         #[command(flatten)]
         rate: Rate,
-        /// Where one conflicts with stored material, overwrite that material
+        /// Overwrite stored material that conflicts with a dead letter
         #[arg(long)]
         replace: bool,
     },
-    /// Delete dead letters for good
+    /// Delete dead letters permanently
     #[command(after_help = example!("dlq discard 17 18"))]
     Discard(Choice),
 }
@@ -53,10 +53,10 @@ pub struct Filters {
     /// Only those with this reason
     #[arg(long, value_parser = Reason::VARIANTS.to_vec())]
     reason: Option<String>,
-    /// Only this person's
+    /// Only this person's dead letters
     #[arg(long, value_name = "NAME", visible_alias = "user")]
     username: Option<String>,
-    /// Only this verification's
+    /// Only those of this verification
     #[arg(long, value_name = "ID")]
     certify_id: Option<String>,
     /// Only those that died at or after this: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00
@@ -125,7 +125,7 @@ pub fn run(config: &Config, out: &mut Output, command: Command) -> anyhow::Resul
         }
         Command::Discard(choice) => {
             let chosen = choice.select(config)?;
-            choice.confirm(&chosen, "Their material may exist nowhere else. Delete them for good?")?;
+            choice.confirm(&chosen, "Their material may exist nowhere else. Delete them permanently?")?;
             let discarded = chosen.discard(&choice.consent.reasons.caller(), &progress::bar())?;
             out.record(&json!({ "discarded": discarded }))?;
         }

@@ -22,7 +22,7 @@ pub struct Keygen {
 
 #[derive(clap::Args)]
 pub struct Reencrypt {
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(long)]
     yes: bool,
 }

@@ -25,7 +25,7 @@ pub struct Arguments {
     /// One verification
     #[arg(long, value_name = "ID", group = "whose")]
     certify_id: Option<String>,
-    /// A file with one username or id a line
+    /// A file with one username or id on each line
     #[arg(long, value_name = "FILE", group = "whose")]
     from: Option<PathBuf>,
     #[command(flatten)]
@@ -42,7 +42,7 @@ pub fn run(config: &Config, out: &mut Output, arguments: Arguments) -> anyhow::R
     }
     let Preview { verifications, waiting_messages, .. } = erasure.preview();
     let question = format!(
-        "Verifications: {} {:?}; waiting messages: {waiting_messages}. Erase them for good?",
+        "Verifications: {} {:?}; waiting messages: {waiting_messages}. Erase them permanently?",
         verifications.len(),
         &verifications[..verifications.len().min(IDS_SHOWN)],
     );

@@ -32,7 +32,7 @@ pub fn run(config: &Config, out: &mut Output, consent: Consent) -> anyhow::Resul
         return out.record(&expiry.due).map(|()| Exit::Success);
     }
     let question = format!(
-        "Due verifications: {verifications}; due dead letters: {dead_letters}. Delete them for good?"
+        "Due verifications: {verifications}; due dead letters: {dead_letters}. Delete them permanently?"
     );
     output::confirm(&question, consent.yes || verifications + dead_letters == 0)?;
     let expired = expiry.carry_out(&consent.reasons.caller(), &progress::bar())?;

@@ -14,7 +14,7 @@ use crate::ops::list;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Only this person's
+    /// Only this person's verifications
     #[arg(long, value_name = "NAME")]
     username: Option<String>,
     /// Only those at or after this: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00

@@ -12,6 +12,7 @@ use crate::ops::{export, fetch};
 
 #[derive(clap::Args)]
 pub struct Fetch {
+    /// The verification's id
     certify_id: String,
     /// Write the decoded picture instead
     #[arg(long)]
@@ -22,6 +23,7 @@ pub struct Fetch {
 
 #[derive(clap::Args)]
 pub struct Link {
+    /// The verification's id
     certify_id: String,
     /// For how long the link works, up to 24h
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = lifetime)]

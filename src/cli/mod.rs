@@ -73,7 +73,10 @@ enum Command {
     List(list::Arguments),
     /// Say where a verification's material is, and what happened to it
     #[command(after_help = example!("show 2109b5e671aa3ff2eb4851816c65828f"))]
-    Show { certify_id: String },
+    Show {
+        /// The verification's id
+        certify_id: String,
+    },
     /// Write a verification's material to standard output
     #[command(after_help = example!("fetch 2109b5e671aa3ff2eb4851816c65828f > material.json"))]
     Fetch(material::Fetch),
@@ -92,7 +95,7 @@ enum Command {
     /// Compare the application's rows, the ledger and every store
     #[command(after_help = example!("verify --quick --since 7d"))]
     Verify(verify::Arguments),
-    /// Delete a person's material everywhere, for good
+    /// Delete a person's material everywhere, permanently
     #[command(after_help = example!("erase --username user42"))]
     Erase(erase::Arguments),
     /// Delete what is older than the periods under [retention]
@@ -113,7 +116,7 @@ enum Command {
     /// Relay an outbox table that the application made
     #[command(subcommand, after_help = example!("outbox adopt mq_message --dry-run"))]
     Outbox(outbox::Command),
-    /// Move a backlog out of the broker, and work it off later
+    /// Move a backlog from the broker into PostgreSQL, and store it later
     #[command(subcommand, after_help = example!("backlog park --limit 100000"))]
     Backlog(backlog::Command),
     /// Create or upgrade the worker's tables
@@ -128,7 +131,10 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Write a manual page for each command into a folder
     #[command(after_help = example!("man /usr/local/share/man/man1"))]
-    Man { folder: PathBuf },
+    Man {
+        /// A folder that exists
+        folder: PathBuf,
+    },
 }
 
 impl Command {

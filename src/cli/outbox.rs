@@ -18,7 +18,7 @@ pub enum Command {
         /// Show what would be altered, sent and deleted, and change nothing
         #[arg(long)]
         dry_run: bool,
-        /// Do not ask
+        /// Do not ask for confirmation
         #[arg(long)]
         yes: bool,
     },

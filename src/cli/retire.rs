@@ -11,7 +11,7 @@ use crate::ops::retire::Retirement;
 pub struct Arguments {
     /// The store's name, or a host as `erase` and `verify` print it
     store: String,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(long)]
     yes: bool,
 }

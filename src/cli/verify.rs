@@ -10,19 +10,19 @@ use crate::ops::verify::{self, Options};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Only this person's
+    /// Only this person's verifications
     #[arg(long, value_name = "NAME")]
     username: Option<String>,
     /// Only what was stored at or after this: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     since: Option<SystemTime>,
-    /// Compare sizes in the listings, and download nothing but what is repaired
+    /// Compare only the sizes in the listings, instead of downloading every copy
     #[arg(long)]
     quick: bool,
     /// Make missing copies, write missing URLs, and delete objects of erased ids
     #[arg(long)]
     repair: bool,
-    /// Also rewrite URLs that lead to a host of which nothing is known
+    /// Also rewrite URLs that lead to an unknown host
     #[arg(long, requires = "repair")]
     move_urls: bool,
 }

@@ -52,7 +52,7 @@ struct Server {
     first_host: AtomicUsize,
     /// The one used last is used next, so a light load keeps few of them warm.
     idle: Mutex<Vec<Connection>>,
-    /// Connections from before a failure may be frozen, and are not worth a deadline each.
+    /// Connections from before a failure may be frozen. They are closed, or each would cost a timeout.
     last_failure: Mutex<Instant>,
 }
 

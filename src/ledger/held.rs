@@ -114,7 +114,7 @@ pub(super) fn insert(tx: &mut Tx, state: State, messages: &[Message]) -> Result<
         .collect();
     super::erasure::hold_off(tx)?;
     if state == State::Retrying {
-        // A message that only waits, as behind a locked row, is not written again each time round.
+        // A message that only waits, as behind a locked row, is not written again at each retry.
         let waiting = tx.query(
             "UPDATE identity_uploader_held h SET held_at = now() FROM unnest($1, $2, $3) m (fingerprint, reason, count)
              WHERE state = 'retrying' AND h.fingerprint = ANY ($1)

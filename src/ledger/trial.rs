@@ -54,7 +54,7 @@ pub fn keep_dead_letter(db: &Db) -> Result<(), Error> {
         let id = random_id();
         let body = format!(r#"{{"username":"喆\u0000😀","certifyId":"{id}"}}"#).into();
         held::insert(tx, State::Dead, &[Message { body, envelope: Envelope::default() }])?;
-        // It grows on the server, which spares a thin line.
+        // It grows on the server, so that little crosses a thin line.
         let grow = "UPDATE identity_uploader_held SET body = repeat('x', $2)::bytea WHERE certify_id = $1";
         match tx.execute(grow, &[&id, &ROOM_BYTES])? {
             0 => Err(Error::Unfit(

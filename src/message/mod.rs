@@ -24,7 +24,7 @@ pub struct Message {
     pub envelope: Envelope,
 }
 
-/// The AMQP properties and headers that are harmless a second time round.
+/// The AMQP properties and headers that are safe to publish again.
 ///
 /// Held messages keep this as JSON, so a field's name must never change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -86,7 +86,7 @@ pub enum Fate {
 impl Failure {
     /// Writes this failure into the message's history, and says where the message goes.
     pub fn mark(&self, message: &mut Message, max_retries: i32) -> Fate {
-        // These are nobody's failure: the message only waits, for as long as it takes.
+        // These use up no attempt. The message only waits, with no limit.
         let waits = matches!(self.reason, Reason::RowLocked | Reason::ConnectionLost);
         let retry_count = message.envelope.history.retry_count.saturating_add(i32::from(!waits));
         let error = clip(&self.detail, MAX_ERROR_BYTES);

@@ -1,4 +1,4 @@
-//! Dead letters: what died, why, and what now.
+//! Listing, showing, replaying and discarding dead letters.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

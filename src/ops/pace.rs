@@ -20,7 +20,7 @@ impl Pace {
         self.rate.map_or(BATCH_ROWS, |rate| (rate.get() as usize / 10).clamp(1, BATCH_ROWS))
     }
 
-    /// Waits until `count` more messages may go. A stall earns no burst afterwards.
+    /// Waits until `count` more messages may go. Time that was lost in a stall is not made up later.
     pub fn wait_for(&mut self, count: usize) {
         if let Some(rate) = self.rate {
             let now = Instant::now();

@@ -11,7 +11,7 @@ use crate::pipeline::Pipeline;
 
 const NOT_MIGRATED: &str = "the worker's tables are missing or out of date; run `identity-uploader migrate`";
 
-/// The database, for an operation that has no business creating tables.
+/// The database, for an operation that must not create tables.
 pub fn existing_db(config: &Config) -> anyhow::Result<Arc<Db>> {
     let db = ledger::open(config);
     if schema::version(&db)? < schema::VERSION {

@@ -1,4 +1,4 @@
-//! Is it keeping up, and what is stuck?
+//! Whether the worker keeps up, and what is stuck.
 
 use std::time::Duration;
 

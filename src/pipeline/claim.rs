@@ -31,7 +31,7 @@ impl Drop for Prepared {
 }
 
 impl Pipeline {
-    /// Claims a group in one statement, which spares each of its messages a wait. A duplicate of an
+    /// Claims a group in one statement, so that its messages do not each wait for one. A duplicate of an
     /// unfinished message claims only at its turn, when it may find the first one stored.
     pub fn prepare(&self, materials: Vec<Result<Material, Failure>>) -> Vec<Result<Prepared, Failure>> {
         let prepare = |material: Material| {

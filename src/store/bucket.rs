@@ -159,7 +159,7 @@ impl Bucket {
             let in_the_clear =
                 std::mem::replace(&mut answer, self.put_with(key, content, method, Some(permission))?);
             if let Some(version) = in_the_clear.version().filter(|id| answer.version() != Some(id)) {
-                // The warning covers a key that may not delete.
+                // If this key may not delete, the warning above is all that can be done.
                 let _ = self.delete(key, Some(version));
             }
         }

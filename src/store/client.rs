@@ -28,7 +28,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// It ignores `HTTPS_PROXY` and its kin.
+    /// It ignores proxy variables such as `HTTPS_PROXY`.
     pub fn new(trust: &Trust, max_redirects: u32) -> Self {
         let config = Agent::config_builder()
             .proxy(None)

@@ -19,7 +19,7 @@ pub struct Error {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
-    /// The network or the store is having a bad moment.
+    /// The network or the store failed, and may work again soon.
     Transient,
     /// The request made no progress.
     TimedOut,

@@ -1,4 +1,4 @@
-//! Whether a store is in service, and the thread that probes it back in.
+//! Whether a store is in service, and the thread whose probes bring it back.
 
 use std::time::{Duration, Instant};
 

@@ -16,7 +16,7 @@ pub const KEEPALIVE: Duration = Duration::from_secs(10);
 /// The kernel would take megabytes at once. With little waiting there, a write that returns shows progress.
 const UNSENT_BYTES: u32 = 128 << 10;
 
-/// The system's resolver takes no deadline, so it runs where it can be left behind.
+/// The system's resolver takes no deadline, so it runs on a thread that the caller can stop waiting for.
 static LOOKUPS: LazyLock<ThreadPool> = LazyLock::new(|| ThreadPool::new("lookup", 16));
 
 pub fn is_loopback(host: &str) -> bool {

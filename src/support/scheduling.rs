@@ -1,4 +1,4 @@
-//! Having the kernel treat this process as the batch job that it is.
+//! Asking the kernel to schedule this process as a batch job.
 //!
 //! By default a thread that is woken interrupts the one that woke it. A message passes between
 //! threads several times, and those interruptions cost up to a sixth of its CPU.

@@ -87,7 +87,7 @@ impl Intake {
             METRICS.in_flight.set(0);
             self.take_back_unstarted(&recall);
             self.copies.drain().for_each(drop);
-            // A cut that a slow delivery caused does not repeat, so its message need not be sent round.
+            // A cut that a slow delivery caused does not repeat, so its message need not go through the retry queue.
             connection_was_lost = result.is_err() && !prefetch.was_just_cut();
             match result {
                 Err(error @ Error::Mismatch(_)) => return Err(error.into()),
@@ -208,7 +208,7 @@ impl Session<'_, '_> {
         self.subscription.ack(acks)
     }
 
-    /// Has the message copied to the retry or dead-letter queue.
+    /// Asks the republisher to copy the message to the retry or dead-letter queue.
     fn send_on(&mut self, tag: Tag, mut message: Message, failure: &Failure) {
         let Config { memory, max_retries, .. } = &self.intake.config;
         let _for_the_new_body = memory.scratch.reserve(message.body.len());

@@ -3,6 +3,7 @@
 mod create;
 mod document;
 mod profiles;
+mod properties;
 mod settings;
 mod urls;
 mod yaml;

@@ -53,7 +53,7 @@ pub fn load(path: &Path, chosen: Option<&str>) -> anyhow::Result<Application> {
     let include = std::mem::take(properties).remove("spring.profiles.include");
     for document in documents {
         if !is_for_any_platform(&document) {
-            notes.insert(format!("the documents with {ON_PLATFORM} were left out"));
+            notes.insert(format!("the documents with {ON_PLATFORM} were not read"));
         } else if condition(&document).map_or(Ok(true), |condition| holds(condition, &profiles))? {
             properties.extend(document);
         }

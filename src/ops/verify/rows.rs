@@ -152,7 +152,7 @@ fn copy(pipeline: &Pipeline, found: &Verification, survey: &Survey) -> anyhow::R
     )
 }
 
-/// Has the ledger learn of good copies that the worker did not make, so that an erase cannot forget them.
+/// Records in the ledger the good copies that the worker did not make, so that an erase cannot forget them.
 fn note_holders(verifier: &Verifier, found: &Verification, survey: &Survey) {
     let any_unknown = survey.holders(verifier.stores).iter().any(|name| !found.stores.contains(name));
     if any_unknown

@@ -10,7 +10,7 @@ use crate::config::store::{Kind, StoreConfig};
 use crate::store::error::{Class, Error};
 use crate::store::keys::Keys;
 
-/// The body is bound to the signature by its signed `Content-MD5`, which spares a second digest.
+/// The body is bound to the signature by its signed `Content-MD5`, so no second digest is needed.
 pub const PAYLOAD: &str = "UNSIGNED-PAYLOAD";
 
 /// The parameters after the `?`, not yet encoded.
