@@ -42,7 +42,7 @@ pub fn load(path: &Path, chosen: Option<&str>) -> anyhow::Result<Application> {
         );
     }
     let always = documents.iter().filter(|each| condition(each).is_none() && is_for_any_platform(each));
-    application.settings.properties = always.cloned().flatten().collect();
+    application.settings.properties = always.flat_map(Document::clone).collect();
     let chosen = named.into_iter().chain(chosen).flat_map(items).collect();
     let profiles = active(&mut application.settings, chosen, &known)?;
 
@@ -50,7 +50,7 @@ pub fn load(path: &Path, chosen: Option<&str>) -> anyhow::Result<Application> {
         documents.extend(application.read(path, &format!("{stem}-{profile}"))?);
     }
     let Settings { properties, notes, .. } = &mut application.settings;
-    properties.clear();
+    let include = std::mem::take(properties).remove("spring.profiles.include");
     for document in documents {
         if !is_for_any_platform(&document) {
             notes.insert(format!("the documents with {ON_PLATFORM} were left out"));
@@ -62,6 +62,11 @@ pub fn load(path: &Path, chosen: Option<&str>) -> anyhow::Result<Application> {
         notes.insert(
             "spring.config.import was not followed, and what it imports can replace these values".into(),
         );
+    }
+    // Spring Boot allowed this before 2.4.
+    if properties.get("spring.profiles.include") != include.as_ref() {
+        notes
+            .insert("a profile's own spring.profiles.include was not followed; list all in --profile".into());
     }
     Ok(Application { profiles, ..application })
 }
@@ -113,9 +118,6 @@ fn active(
     mut chosen: Vec<String>,
     known: &BTreeSet<String>,
 ) -> anyhow::Result<Vec<String>> {
-    if known.is_empty() && chosen.is_empty() {
-        return Ok(chosen);
-    }
     let choices = Vec::from_iter(known.iter().map(String::as_str).chain(["default"])).join(", ");
     let ask = format!("name it with --profile, from: {choices}");
     for name in &chosen {
@@ -125,6 +127,10 @@ fn active(
     for key in ["spring.profiles.active", "spring.profiles.default"] {
         if chosen.is_empty() {
             chosen = match settings.list(key) {
+                Err(why) if why.is::<Unknown>() && known.is_empty() => {
+                    settings.notes.insert(format!("the file of a profile may be missing ({why:#})"));
+                    return Ok(Vec::new());
+                }
                 Err(why) if why.is::<Unknown>() => {
                     bail!("cannot tell which profile applies ({why:#}); {ask}")
                 }
@@ -132,7 +138,14 @@ fn active(
             };
         }
     }
-    ensure!(!chosen.is_empty(), "cannot tell which profile applies, since none is set as active; {ask}");
+    ensure!(
+        !chosen.is_empty() || known.iter().all(|name| name == "default"),
+        "cannot tell which profile applies, since none is set as active; {ask}"
+    );
+
+    if chosen.is_empty() {
+        chosen.push("default".into());
+    }
 
     let mut waiting =
         Vec::from_iter(settings.list("spring.profiles.include")?.into_iter().chain(chosen).rev());
@@ -140,7 +153,13 @@ fn active(
     while let Some(name) = waiting.pop() {
         ensure!(profiles.len() < MAX_PROFILES, "more than {MAX_PROFILES} profiles are active");
         if !profiles.contains(&name) {
-            waiting.extend(settings.list(&format!("spring.profiles.group.{name}"))?.into_iter().rev());
+            let members = settings.list(&format!("spring.profiles.group.{name}"))?;
+            if members.is_empty() && !known.contains(&name) && name != "default" {
+                settings
+                    .notes
+                    .insert(format!("the profile {name} is active, but has no file or document here"));
+            }
+            waiting.extend(members.into_iter().rev());
             profiles.push(name);
         }
     }
