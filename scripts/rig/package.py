@@ -18,7 +18,7 @@ from .process import wait_for
 from .world import ROOT, World
 
 INSTALL_PAGE = ROOT / "docs/install.md"
-FIRST_MESSAGE = (INSTALL_PAGE, "From the package to a stored message")
+FIRST_MESSAGE = (ROOT / "README.md", "From the package to a stored message")
 EXPIRING = (INSTALL_PAGE, "Expiring every night")
 ARCHIVE = (INSTALL_PAGE, "From the archive")
 

@@ -62,7 +62,7 @@ pub(super) fn bind_privately(link: &mut Link, config: &BrokerConfig, queue: &str
     is_direct.and_then(|()| bind(link, config, queue, &key)).map_err(|error| match error {
         Error::Mismatch(cause) | Error::Refused(_, cause) => Error::Refused(
             ACCESS_REFUSED,
-            format!("cannot address {queue} alone ({cause}); let this user write to amq.default"),
+            format!("cannot publish to {queue} without reaching other queues ({cause}); let this user write to amq.default"),
         ),
         error => error,
     })?;

@@ -53,10 +53,10 @@ pub struct Arguments {
     /// Only this action
     #[arg(long, value_parser = Action::VARIANTS.to_vec())]
     action: Option<String>,
-    /// Only at or after this: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00
+    /// Only at or after this time: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     since: Option<SystemTime>,
-    /// Only before this
+    /// Only before this time
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     until: Option<SystemTime>,
 }

@@ -18,7 +18,7 @@ pub enum Command {
         #[arg(long, value_name = "N")]
         limit: Option<u64>,
     },
-    /// Store parked messages, with no need of the broker
+    /// Store parked messages without using the broker
     #[command(after_help = example!("backlog process --rate 200"))]
     Process(Rate),
     /// Put parked messages back on the main queue

@@ -59,10 +59,10 @@ pub struct Filters {
     /// Only those of this verification
     #[arg(long, value_name = "ID")]
     certify_id: Option<String>,
-    /// Only those that died at or after this: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00
+    /// Only those that became dead letters at or after this time: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     since: Option<SystemTime>,
-    /// Only those that died before this
+    /// Only those that became dead letters before this time
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     until: Option<SystemTime>,
 }

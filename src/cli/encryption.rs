@@ -15,7 +15,7 @@ use crate::ops::{keygen, reencrypt};
 pub struct Keygen {
     /// A new file for the secret key
     file: PathBuf,
-    /// Make a post-quantum key, which takes age 1.3 or later
+    /// Make a post-quantum key, which needs age 1.3 or later
     #[arg(long)]
     post_quantum: bool,
 }

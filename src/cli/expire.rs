@@ -20,7 +20,7 @@ pub fn run(config: &Config, out: &mut Output, consent: Consent) -> anyhow::Resul
     let Due { verifications, dead_letters, age_unknown } = expiry.due;
     if age_unknown > 0 {
         log::warn!(
-            "{age_unknown} verifications have no known age, and are left; name a time column in table.created_at_column, and fill it"
+            "{age_unknown} verifications have no known age, so they are kept; set table.created_at_column to a time column that has values"
         );
     }
     if consent.dry_run {

@@ -17,10 +17,10 @@ pub struct Arguments {
     /// Only this person's verifications
     #[arg(long, value_name = "NAME")]
     username: Option<String>,
-    /// Only those at or after this: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00
+    /// Only those at or after this time: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     since: Option<SystemTime>,
-    /// Only those before this
+    /// Only those before this time
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     until: Option<SystemTime>,
     /// Only those in one of these states, separated by commas

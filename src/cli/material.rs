@@ -26,7 +26,7 @@ pub struct Link {
     /// The verification's id
     certify_id: String,
     /// For how long the link works, up to 24h
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = lifetime)]
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = lifetime)]
     expires: Duration,
     #[command(flatten)]
     reasons: Reasons,

@@ -47,7 +47,7 @@ pub struct Arguments {
     /// The configuration file
     #[arg(long, global = true, value_name = "FILE", default_value = "config.toml")]
     config: PathBuf,
-    /// Print results as JSON, one object a line
+    /// Print results as JSON, one object per line
     #[arg(long, global = true)]
     json: bool,
     #[command(subcommand)]
@@ -56,7 +56,7 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Write a first configuration, which can start from a Spring application's
+    /// Write a first configuration, optionally from a Spring application's settings
     #[command(after_help = example!("init --from application.yml"))]
     Init(init::Arguments),
     /// Run the worker, with its background jobs
@@ -68,7 +68,7 @@ enum Command {
     /// Say whether the worker is keeping up, and what is stuck
     #[command(after_help = example!("status --json"))]
     Status,
-    /// List verifications, with what has become of each
+    /// List verifications and their states
     #[command(after_help = example!("list --state missing,dead --since 1d"))]
     List(list::Arguments),
     /// Say where a verification's material is, and what happened to it

@@ -13,7 +13,7 @@ pub struct Arguments {
     /// Only this person's verifications
     #[arg(long, value_name = "NAME")]
     username: Option<String>,
-    /// Only what was stored at or after this: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00
+    /// Only what was stored at or after this time: 2h, 2027-01-02 (UTC) or 2027-01-02T08:00:00+08:00
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     since: Option<SystemTime>,
     /// Compare only the sizes in the listings, instead of downloading every copy

@@ -53,6 +53,10 @@ pub fn candidates(db: &Db, filter: Filter, after: String) -> Result<Vec<String>,
         let sql = format!("{} ORDER BY 1 LIMIT {PAGE_IDS}", Vec::from_iter(parts).join(" UNION "));
         let username = tx.as_stored(filter.username.as_deref())?;
         tx.allow_for_a_scan()?;
+        if filter.has_times() || !filter.wants(Standing::Stored) {
+            // Walking a whole table in the order of its ids, to find a few, is far slower than scanning it.
+            tx.script("SET LOCAL enable_indexscan = off; SET LOCAL work_mem = '32MB'")?;
+        }
         let rows = tx.query(&shape.sql(&sql), &[&after, &username, &filter.since, &filter.until])?;
         Ok(column(&rows, |row| row.get(0)))
     })
@@ -73,29 +77,37 @@ fn sources(filter: &Filter, shape: &Shape) -> Vec<(&'static str, String)> {
     }
 
     let in_time = |time: &str| format!("($3 IS NULL OR {time} >= $3) AND ($4 IS NULL OR {time} < $4)");
-    let row_in_time = in_time(match (shape.has_ages, shape.has_times) {
-        (true, true) => "coalesce(v.{created_at}::timestamptz, v.{updated_at}::timestamptz)",
-        (true, false) => "v.{created_at}::timestamptz",
-        (false, true) => "v.{updated_at}::timestamptz",
-        (false, false) => "NULL::timestamptz",
-    });
-    let [expired, erased, owed, stored, missing] =
-        [Standing::Expired, Standing::Erased, Standing::Owed, Standing::Stored, Standing::Missing]
-            .map(|state| filter.wants(state));
+    let (created, updated) = (in_time("v.{created_at}"), in_time("v.{updated_at}"));
+    let row_in_time = match (shape.has_ages, shape.has_times) {
+        (true, true) => format!("({created} OR (v.{{created_at}} IS NULL AND {updated}))"),
+        (true, false) => created,
+        (false, true) => updated,
+        (false, false) => in_time("NULL::timestamptz"),
+    };
+    use Standing::*;
+    let [expired, erased, owed, stored, retrying, parked, dead, missing] =
+        [Expired, Erased, Owed, Stored, Retrying, Parked, Dead, Missing].map(|state| filter.wants(state));
+    // The planner drops each part that is false, and with it whole scans.
     let entry_is_wanted = format!(
-        "CASE WHEN state IN ('erasing', 'erased') THEN CASE WHEN expired THEN {expired} ELSE {erased} END
-              WHEN state = 'stored' THEN {stored} OR ({owed} AND certify_id IN (SELECT certify_id FROM identity_uploader_owed))
-              ELSE {stored} OR {missing} END"
+        "((state IN ('erasing', 'erased') AND (({expired} AND expired) OR ({erased} AND NOT expired)))
+          OR ({stored} AND state = 'stored') OR (({stored} OR {missing}) AND state IN ('claimed', 'replacing'))
+          OR ({owed} AND certify_id IN (SELECT certify_id FROM identity_uploader_owed)))"
     );
-    let mut sources =
-        vec![held(&in_time("held_at")), ledger(&format!("{} AND {entry_is_wanted}", in_time("claimed_at")))];
-    if stored {
-        sources.push(rows(&format!("{row_in_time} AND v.{{url}} <> ''")));
+    let message_is_wanted = format!(
+        "(({retrying} AND state = 'retrying') OR ({parked} AND state = 'parked') OR ({dead} AND state = 'dead'))"
+    );
+    let has_no_entry = "NOT EXISTS (SELECT FROM identity_uploader_ledger WHERE certify_id = v.{id}::text)";
+    let mut sources = vec![
+        held(&format!("{} AND {message_is_wanted}", in_time("held_at"))),
+        ledger(&format!("{} AND {entry_is_wanted}", in_time("claimed_at"))),
+    ];
+    if filter.states.is_empty() {
+        return [sources, vec![rows(&row_in_time)]].concat();
     }
-    if missing {
-        let no_entry = "NOT EXISTS (SELECT FROM identity_uploader_ledger WHERE certify_id = v.{id}::text)";
-        sources.push(rows(&format!("{row_in_time} AND coalesce(v.{{url}}, '') = '' AND {no_entry}")));
-    }
+    sources.push(rows(&format!("{stored} AND {row_in_time} AND v.{{url}} <> ''")));
+    sources.push(rows(&format!(
+        "{missing} AND {row_in_time} AND coalesce(v.{{url}}, '') = '' AND {has_no_entry}"
+    )));
     if filter.has_times() {
         // An entry with no time of its own goes by that of its row.
         let (_, timeless) = ledger(&format!("claimed_at IS NULL AND {entry_is_wanted}"));

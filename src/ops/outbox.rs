@@ -67,7 +67,9 @@ impl Adoption {
 
     pub fn carry_out(self) -> anyhow::Result<()> {
         adoption::adopt(&self.db, self.statements).with_context(|| {
-            format!("{SHARED_NAME} is unchanged; adopting it takes its owner's role, and a moment when no one writes to it")
+            format!(
+                "{SHARED_NAME} is unchanged; run this as the table's owner, while nothing writes to the table"
+            )
         })
     }
 }

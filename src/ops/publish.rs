@@ -107,9 +107,7 @@ fn validate(bytes: Bytes, rules: &Rules) -> Result<Bytes, String> {
     }
     Material::parse(&bytes, rules).map_err(|failure| {
         match text.contains("}\n{") || text.contains("}\r\n{") {
-            true => {
-                "it is several messages over many lines; give one a line, as `jq -c .` prints them".into()
-            }
+            true => "it is several messages over many lines; put each on one line, as `jq -c .` does".into(),
             false => failure.detail,
         }
     })?;

@@ -162,7 +162,7 @@ fn read_back(store: &Store, key: &str, before: &Object) -> anyhow::Result<()> {
     match store.inspect(key, Some(before.digest.size))? {
         Found::Object(object) if object.is_current && object.digest == before.digest => Ok(()),
         _ => bail!(
-            "{} does not give back what was written; a retention policy may forbid changing it",
+            "{} returned other bytes than were written; a retention policy may forbid changing it",
             store.name()
         ),
     }

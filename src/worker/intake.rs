@@ -171,8 +171,8 @@ impl Session<'_, '_> {
         match self.subscription.next(&self.reports.1, patience)? {
             // The connection may go on failing, so its count is started again before it can reach the limit.
             Next::Delivery(received) if received.counted && self.after_lost_connection => {
-                let failure =
-                    Reason::ConnectionLost.because("the connection was lost while it was delivered");
+                let failure = Reason::ConnectionLost
+                    .because("the connection was lost while this message was being delivered");
                 self.send_on(received.tag, received.message, &failure);
             }
             Next::Delivery(received) => {

@@ -147,7 +147,7 @@ impl Pool {
         if (redelivered || message.envelope.history != History::default())
             && let Err(error) = held::forget_retry(&self.pipeline.db, &message)
         {
-            log::debug!(certify_id:%, cause:% = error; "a retry copy stays for now");
+            log::debug!(certify_id:%, cause:% = error; "cannot delete the retry copy from PostgreSQL yet");
         }
         Report::Ack(tag)
     }

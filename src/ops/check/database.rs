@@ -26,9 +26,9 @@ pub fn check(config: &Config, report: &mut Report) {
     report.add("postgres login", login);
     let encoding = match &*found.encoding {
         "UTF8" | "SQL_ASCII" => ok(&found.encoding),
-        other => {
-            note(format!("{other}; a message whose name has a character outside it becomes a dead letter"))
-        }
+        other => note(format!(
+            "{other}; a message whose name has a character that this encoding lacks becomes a dead letter"
+        )),
     };
     report.add("postgres encoding", encoding);
     report.add("postgres own tables", own_tables(&db, &found));

@@ -30,7 +30,7 @@ pub fn check(bucket: &Bucket, report: &mut Report) {
         match read {
             Ok(true) => ok("the same bytes came back"),
             Ok(false) => {
-                fail("other bytes came back, or none", "check for a proxy or a cache before the store")
+                fail("other bytes came back, or none", "check for a proxy or a cache in front of the store")
             }
             Err(error) => refused(error, " (run works without it; owed copies, fetch and verify do not)"),
         },
@@ -39,9 +39,9 @@ pub fn check(bucket: &Bucket, report: &mut Report) {
         "privacy",
         match probe.privacy() {
             Ok(Privacy::Private) => ok("not served without credentials"),
-            Ok(Privacy::VouchedFor) => {
-                note("it refuses with no reason; that it is private rests on cdn_asks_for_signature")
-            }
+            Ok(Privacy::VouchedFor) => note(
+                "it answers 403 with no reason, and counts as private only because of cdn_asks_for_signature",
+            ),
             Ok(Privacy::PublicUrlUnreachable(cause)) => {
                 note(format!("the endpoint is private, but the public URL is untested: {cause}"))
             }

@@ -75,7 +75,7 @@ impl<'a> Erasure<'a> {
         subjects: Subjects,
     ) -> anyhow::Result<Self> {
         let mut traces = search::find(config, &db, &stores, &subjects)?;
-        let why = "this line can mean two things; erase what you mean by --username or --certify-id";
+        let why = "this line is ambiguous; erase it with --username or --certify-id";
         traces
             .beyond_reach
             .extend(subjects.ambiguous.iter().map(|line| Remaining::copy(line, "all", None, why)));

@@ -144,7 +144,7 @@ impl Search<'_> {
     }
 
     fn add_queued(&mut self, InQueues { named, not_searched }: InQueues) -> anyhow::Result<()> {
-        let why = "a message there has this name, and no id or someone else's; run this again once a worker has taken it";
+        let why = "a queued message has this username, but its id is missing or someone else's; run this again once a worker has taken it";
         let mut any_unmarked = false;
         for (owner, Mention { person, .. }) in self.owners_of(&named)?.into_iter().zip(&named) {
             match owner.zip(*person) {
@@ -190,7 +190,7 @@ impl Search<'_> {
                 Some(found) if self.is_wanted(&found) => self.add(found, None, Some(key)),
                 Some(found) => self.dispute(&found.certify_id, Some(&key)),
                 None => {
-                    let why = "no consumer gives an object such a name; see for yourself whether it is this person's";
+                    let why = "neither the worker nor Spring names objects like this; check whether it is this person's";
                     self.traces
                         .beyond_reach
                         .push(Remaining { key: Some(key), ..Remaining::place("all", why) });
