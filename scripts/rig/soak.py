@@ -34,8 +34,8 @@ def encrypted(stack: servers.Stack) -> bool:
 def capped(stack: servers.Stack, encrypt: bool = False) -> bool:
     """The fault test with large messages, and the kernel refusing the worker more memory than it should need."""
     with World(stack, build("--release")) as world:
-        # This limit counts each thread's whole stack, of which only a few pages are ever used.
-        world.prefix = ["prlimit", f"--data={320_000_000}"]
+        # This limit also counts what 200 threads reserve and never use, which is over 200 MB.
+        world.prefix = ["prlimit", f"--data={400_000_000}"]
         test = FaultTest(world, int(os.environ.get("SEED", 1)), messages=5000, large_size=15 << 20, encrypt=encrypt)
         print(figures := test.run(faults=2 * len(test.kinds)))
         starved = any(
