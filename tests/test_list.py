@@ -50,11 +50,16 @@ def test_each_state_and_each_filter(world, app):
         assert listed(world, "--state", state) == own
         assert listed(world, "--state", state, "--until", "1d") == [id for id in own if id in old]
         assert listed(world, "--state", state, "--since", "1d") == [id for id in own if id not in old]
+        with_missing = [id for id in everyone if id.startswith((state, "missing"))]
+        assert listed(world, "--state", f"{state},missing") == with_missing
+        assert listed(world, "--state", f"{state},missing", "--until", "1d") == [id for id in with_missing if id in old]
     assert listed(world, "--since", "4d", "--until", "2d") == old
     assert listed(world, "--username", "li") == ["dead", "missing", "parked", "retrying", "stored-spring"]
     assert listed(world, "--username", "张三", "--state", "stored,owed") == ["owed", "stored", "stored-rowless"]
     app.sql("UPDATE identity_uploader_ledger SET stores = '{}' WHERE certify_id = 'stored'")  # As `retire` leaves it.
     assert listed(world, "--state", "missing") == ["missing", "stored"]
+    app.sql("UPDATE identity_uploader_ledger SET state = 'claimed', stores = '{}' WHERE certify_id = 'stored-rowless'")
+    assert listed(world, "--state", "missing") == ["missing", "stored", "stored-rowless"]
     assert b"no verification matches" in world.run("list", "--username", "' OR ''='").stderr
 
 

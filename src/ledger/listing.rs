@@ -98,20 +98,25 @@ fn sources(filter: &Filter, shape: &Shape) -> Vec<(&'static str, String)> {
     let message_is_wanted = format!(
         "(({retrying} AND state = 'retrying') OR ({parked} AND state = 'parked') OR ({dead} AND state = 'dead'))"
     );
-    let is_not_erased = "NOT EXISTS (SELECT FROM identity_uploader_ledger
-                                     WHERE certify_id = v.{id}::text AND state IN ('erasing', 'erased'))";
-    let mut sources = vec![
-        held(&format!("{} AND {message_is_wanted}", in_time("held_at"))),
-        ledger(&format!("{} AND {entry_is_wanted}", in_time("claimed_at"))),
-    ];
-    if filter.states.is_empty() {
-        return [sources, vec![rows(&row_in_time)]].concat();
+    let entry_matches = format!("{} AND {entry_is_wanted}", in_time("claimed_at"));
+    let mut sources = vec![held(&format!("{} AND {message_is_wanted}", in_time("held_at")))];
+    if stored && missing {
+        return [sources, vec![ledger(&entry_matches), rows(&row_in_time)]].concat();
     }
-    sources.push(rows(&format!("{stored} AND {row_in_time} AND v.{{url}} <> ''")));
-    // The planner can estimate this form and not `coalesce`, so it hashes when many rows are erased.
-    sources.push(rows(&format!(
-        "{missing} AND {row_in_time} AND (v.{{url}} IS NULL OR v.{{url}} = '') AND {is_not_erased}"
-    )));
+    if missing {
+        // One scan of the ledger finds its own matches, and rules out the rows that were erased.
+        let (_, entries) = ledger(&format!("{entry_matches} OR state IN ('erasing', 'erased')"));
+        let (id, rows) = rows(&format!("{row_in_time} AND (v.{{url}} IS NULL OR v.{{url}} = '')"));
+        let joined = format!(
+            "(SELECT certify_id, {entry_matches} AS matches FROM {entries}) entries
+             FULL JOIN (SELECT {id} AS id FROM {rows}) without_url ON certify_id = id
+             WHERE (matches OR certify_id IS NULL)"
+        );
+        sources.push(("coalesce(certify_id, id)", joined));
+    } else {
+        sources.push(ledger(&entry_matches));
+        sources.push(rows(&format!("{stored} AND {row_in_time} AND v.{{url}} <> ''")));
+    }
     if filter.has_times() {
         // An entry with no time of its own goes by that of its row.
         let (_, timeless) = ledger(&format!("claimed_at IS NULL AND {entry_is_wanted}"));
