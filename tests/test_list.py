@@ -70,6 +70,25 @@ def test_a_long_list_has_each_id_once_whatever_its_type(world, app):
     assert sorted(map(int, listed(world, "--state", "missing"))) == list(range(1, 20501))
 
 
+def test_a_long_list_is_whole_when_rows_or_held_messages_share_an_id(world, app):
+    app.sql("""ALTER TABLE identity_verification DROP CONSTRAINT identity_verification_certify_id_key;
+               CREATE INDEX ON identity_verification (certify_id);
+               INSERT INTO identity_verification (username, certify_id)
+               SELECT 'u', 'row' || greatest(n, 2) FROM generate_series(1, 20500) n""")
+    world.run("migrate")
+    app.sql("""INSERT INTO identity_uploader_held (state, fingerprint, certify_id, retry_count, envelope, body)
+               SELECT 'dead', int4send(n), 'dead' || greatest(n, 2), 0, '{}', '' FROM generate_series(1, 20500) n""")
+    for state, prefix in [("missing", "row"), ("dead", "dead")]:
+        assert sorted(listed(world, "--state", state)) == sorted(f"{prefix}{n}" for n in range(2, 20501))
+
+
+def test_a_row_that_was_created_before_1970_goes_by_its_update(world, app):
+    app.sql("ALTER TABLE identity_verification ADD created_at timestamptz DEFAULT '1970-01-01 00:00+08'")
+    app.add_rows([Verification("a")])
+    world.run("migrate")
+    assert listed(world, "--since", "1h") == ["a"]
+
+
 def test_a_long_list_has_each_id_once_whatever_its_collation(world, app):
     app.sql("""ALTER TABLE identity_verification ALTER certify_id TYPE text COLLATE "und-x-icu";
                INSERT INTO identity_verification (username, certify_id)

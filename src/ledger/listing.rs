@@ -44,13 +44,14 @@ impl Filter {
     }
 }
 
-/// The next ids that may match, in order. Those that do are all among them.
+/// The next ids that may match, in order. Those that do are all among them. An id can come several times.
 pub fn candidates(db: &Db, filter: Filter, after: String) -> Result<Vec<String>, Error> {
     db.with_table(move |tx, shape| {
         let parts = sources(&filter, shape).into_iter().map(|(id, source)| {
             format!("(SELECT {id} FROM {source} AND {id} > $1 ORDER BY 1 LIMIT {PAGE_IDS})")
         });
-        let sql = format!("{} ORDER BY 1 LIMIT {PAGE_IDS}", Vec::from_iter(parts).join(" UNION "));
+        // Repeats stay in. Otherwise a page could look like the last, or reach past the point where a part was cut.
+        let sql = format!("{} ORDER BY 1 LIMIT {PAGE_IDS}", Vec::from_iter(parts).join(" UNION ALL "));
         let username = tx.as_stored(filter.username.as_deref())?;
         tx.allow_for_a_scan()?;
         if filter.has_times() || !filter.wants(Standing::Stored) {
@@ -80,8 +81,9 @@ fn sources(filter: &Filter, shape: &Shape) -> Vec<(&'static str, String)> {
 
     let in_time = |time: &str| format!("($3 IS NULL OR {time} >= $3) AND ($4 IS NULL OR {time} < $4)");
     let (created, updated) = (in_time("v.{created_at}"), in_time("v.{updated_at}"));
+    let has_no_age = "(v.{created_at} IS NULL OR v.{created_at} < 'epoch'::timestamptz)";
     let row_in_time = match (shape.has_ages, shape.has_times) {
-        (true, true) => format!("({created} OR (v.{{created_at}} IS NULL AND {updated}))"),
+        (true, true) => format!("({created} OR ({has_no_age} AND {updated}))"),
         (true, false) => created,
         (false, true) => updated,
         (false, false) => in_time("NULL::timestamptz"),

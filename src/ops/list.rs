@@ -35,15 +35,15 @@ pub fn run(
     let (db, mut after) = (setup::existing_db(config)?, String::new());
     loop {
         let mut ids = listing::candidates(&db, filter.clone(), after)?;
+        let last_of_full_page = ids.get(PAGE_IDS - 1).cloned();
+        ids.dedup();
         for page in ids.chunks(BATCH_ROWS) {
             if !report(lines(&db, filter, page)?)? {
                 return Ok(());
             }
         }
-        if ids.len() < PAGE_IDS {
-            return Ok(());
-        }
-        after = ids.remove(PAGE_IDS - 1);
+        let Some(last) = last_of_full_page else { return Ok(()) };
+        after = last;
     }
 }
 
