@@ -38,3 +38,16 @@ def test_everything_that_version_1_left_is_opened_and_finished(world, app):
     assert not any(store.puts[verification("stored").key] for store in stores)
     (totals,) = world.json("verify")
     assert (totals["checked"], totals["erased"], totals["objects"]) == (11, 2, 11)
+
+
+def test_a_command_that_only_shows_or_asks_leaves_old_tables_as_they_are(world, app):
+    world.stand_ins()
+    released.restore(world)
+    world.settings["retention"] = {"material_days": 5}
+    erase, version = ("erase", "--certify-id", "stored"), "SELECT max(version) FROM identity_uploader_schema"
+    before = app.sql(version)
+    for command in (erase, (*erase, "--dry-run", "--yes"), ("expire", "--dry-run"), ("retire", "gone")):
+        assert b"run `identity-uploader migrate`" in world.run(*command, status=1).stderr
+    assert app.sql(version) == before
+    world.run(*erase, "--yes")
+    assert app.sql(version) > before

@@ -37,7 +37,7 @@ pub fn run(config: &Config, out: &mut Output, arguments: Arguments) -> anyhow::R
     let Arguments { username, certify_id, from, consent: Consent { dry_run, yes, reasons } } = arguments;
     let list = from.as_deref().map(read_list).transpose()?;
     let subject = username.map(Subject::Person).or(certify_id.map(Subject::Verification)).or(list);
-    let erasure = Erasure::plan(config, subject.expect("clap requires one"))?;
+    let erasure = Erasure::plan(config, subject.expect("clap requires one"), yes && !dry_run)?;
     if dry_run {
         return out.record(&erasure.preview()).map(|()| Exit::Success);
     }

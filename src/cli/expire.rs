@@ -16,7 +16,7 @@ pub fn run(config: &Config, out: &mut Output, consent: Consent) -> anyhow::Resul
             "nothing expires until retention.material_days or retention.dead_letter_days is set".into()
         ));
     }
-    let expiry = Expiry::plan(config)?;
+    let expiry = Expiry::plan(config, consent.yes && !consent.dry_run)?;
     let Due { verifications, dead_letters, age_unknown } = expiry.due;
     if age_unknown > 0 {
         log::warn!(

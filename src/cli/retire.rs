@@ -17,7 +17,7 @@ pub struct Arguments {
 }
 
 pub fn run(config: &Config, out: &mut Output, Arguments { store, yes }: &Arguments) -> anyhow::Result<Exit> {
-    let retirement = Retirement::plan(config, store)?;
+    let retirement = Retirement::plan(config, store, *yes)?;
     let Holdings { copies, only_copies, owed_copies } = retirement.holdings;
     let question = format!(
         "Of {store:?}: copies: {copies}, of which {only_copies} are in no configured store; owed copies: {owed_copies}. \

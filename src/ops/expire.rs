@@ -51,9 +51,9 @@ impl Expired {
 }
 
 impl<'a> Expiry<'a> {
-    /// Changes nothing.
-    pub fn plan(config: &'a Config) -> anyhow::Result<Self> {
-        let db = setup::migrated_db(config)?;
+    /// Changes no data.
+    pub fn plan(config: &'a Config, has_consent: bool) -> anyhow::Result<Self> {
+        let db = setup::db_for_a_plan(config, has_consent)?;
         // The times in the tables are the database's, so a wrong clock on this machine must not decide.
         let now = db.now()?;
         let [material_before, dead_letters_before] =

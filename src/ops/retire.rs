@@ -23,13 +23,13 @@ pub struct Retired {
 }
 
 impl Retirement {
-    /// Changes nothing. `place` is a store's name, or a host as `erase` prints it.
-    pub fn plan(config: &Config, place: &str) -> anyhow::Result<Self> {
+    /// Changes no data. `place` is a store's name, or a host as `erase` prints it.
+    pub fn plan(config: &Config, place: &str, has_consent: bool) -> anyhow::Result<Self> {
         let configured = Vec::from_iter(config.stores.iter().map(|store| store.name.clone()));
         if configured.iter().any(|name| name == place) {
             bail!("{place:?} is still configured; remove it from the configuration of every instance first");
         }
-        let db = setup::migrated_db(config)?;
+        let db = setup::db_for_a_plan(config, has_consent)?;
         let holdings = retirement::holdings(&db, place, configured)?;
         if holdings.copies + holdings.owed_copies == 0 {
             bail!(

@@ -31,13 +31,23 @@ pub fn readable_db(config: &Config) -> anyhow::Result<Arc<Db>> {
     Ok(db)
 }
 
-pub fn migrated_db(config: &Config) -> anyhow::Result<Arc<Db>> {
+fn migrated_db(config: &Config) -> anyhow::Result<Arc<Db>> {
     let db = ledger::open(config);
     schema::migrate(&db)?;
     Ok(db)
 }
 
-/// The same, for an operation that reads or writes messages there.
+/// The same, for an operation that may end with its plan. An upgrade pauses older workers, so it needs consent too.
+pub fn db_for_a_plan(config: &Config, has_consent: bool) -> anyhow::Result<Arc<Db>> {
+    let db = ledger::open(config);
+    if !has_consent && (1..schema::VERSION).contains(&schema::version(&db)?) {
+        bail!(NOT_MIGRATED);
+    }
+    schema::migrate(&db)?;
+    Ok(db)
+}
+
+/// The database, for an operation that reads or writes messages there.
 pub fn db_for_messages(config: &Config) -> anyhow::Result<Arc<Db>> {
     let db = migrated_db(config)?;
     db.transaction(keys::check)?;

@@ -34,9 +34,9 @@ pub struct Erasure<'a> {
 }
 
 impl<'a> Erasure<'a> {
-    /// Changes nothing. Fails if it finds nothing, since a mistyped name must not pass for an erasure.
-    pub fn plan(config: &'a Config, subject: Subject) -> anyhow::Result<Self> {
-        let (db, stores) = (setup::migrated_db(config)?, Arc::new(Stores::new(config)));
+    /// Changes no data. Fails if it finds nothing, since a mistyped name must not pass for an erasure.
+    pub fn plan(config: &'a Config, subject: Subject, has_consent: bool) -> anyhow::Result<Self> {
+        let (db, stores) = (setup::db_for_a_plan(config, has_consent)?, Arc::new(Stores::new(config)));
         let (what, subjects) = match subject {
             Subject::Person(name) => {
                 (format!("{name:?}"), Subjects { usernames: vec![name], ..Subjects::default() })
