@@ -1,6 +1,9 @@
 """`list`: what has become of each verification."""
 
-from support import as_spring_stored, store_all
+import re
+
+import pytest
+from support import as_spring_stored, check_rows, read_statistic, store_all
 
 from rig.app import DEAD_KEY, Verification
 
@@ -98,3 +101,28 @@ def test_a_long_list_has_each_id_once_whatever_its_collation(world, app):
                SELECT certify_id, 'erased' FROM identity_verification; TRUNCATE identity_verification""")
     ids = listed(world)
     assert len(ids) == len(set(ids)) == 22000
+
+
+@pytest.mark.parametrize("name_type", ["varchar(100)", "citext"])
+def test_check_names_indexes_for_a_large_table_and_list_uses_each(world, app, name_type):
+    app.sql(f"CREATE EXTENSION citext; ALTER TABLE identity_verification ALTER username TYPE {name_type}")
+    world.run("migrate")
+    assert check_rows(world, 0)["postgres list"]["result"] == "ok"
+    app.sql("""INSERT INTO identity_verification (username, certify_id, material_info_url)
+                   SELECT 'u' || n, n, CASE WHEN n > 2 THEN 'url' END FROM generate_series(1, 20000) n;
+               INSERT INTO identity_uploader_ledger (certify_id, state, username, stores)
+                   SELECT n, CASE n WHEN 2 THEN 'erased' ELSE 'stored' END, 'u' || n, '{cos}'
+                   FROM generate_series(2, 20000) n;
+               ALTER TABLE identity_verification SET (autovacuum_enabled = false)""")
+    count_as_large = "UPDATE pg_class SET reltuples = 1e6 WHERE relname = 'identity_verification'"
+    app.sql(count_as_large)
+    for statement in re.findall("CREATE [^;]+", check_rows(world, 0)["postgres list"]["detail"]):
+        app.sql(statement)
+    app.sql("VACUUM ANALYZE")
+
+    assert listed(world, "--state", "missing") == ["1"]
+    assert listed(world, "--username", "u7") == ["7"]
+    used = "SELECT count(*) FROM pg_stat_user_indexes WHERE indexrelname ~ 'uploader_list' AND idx_scan > 0"
+    assert read_statistic(app, used) == 4
+    app.sql(count_as_large)
+    assert check_rows(world, 0)["postgres list"]["result"] == "ok"

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -155,6 +156,10 @@ def large_tables(world: World, rows: int) -> Iterator[tuple[str, Timing]]:
         DELETE FROM identity_uploader_held""")
     world.app.sql("VACUUM ANALYZE")
     yield "`list --state missing`, half of them expired", timed(world, "list", "--state", "missing")
+    for statement in re.findall("CREATE INDEX [^;]+", world.run("check").stdout.decode()):
+        world.app.sql(statement)
+    yield "The same, with any indexes that `check` names", timed(world, "list", "--state", "missing")
+    yield "`list --username`, with those indexes", timed(world, "list", "--username", "用户8")
 
 
 def compare(stack: servers.Stack, columns: dict[str, Callable[[World], Iterator[tuple[str, Timing]]]]) -> None:

@@ -47,17 +47,16 @@ impl Filter {
 /// The next ids that may match, in order. Those that do are all among them. An id can come several times.
 pub fn candidates(db: &Db, filter: Filter, after: String) -> Result<Vec<String>, Error> {
     db.with_table(move |tx, shape| {
+        // Walking a table in the order of its ids, to find a few, is far slower than scanning it.
+        let unindexed = if filter.has_times() || !filter.wants(Standing::Stored) { "|| ''" } else { "" };
         let parts = sources(&filter, shape).into_iter().map(|(id, source)| {
-            format!("(SELECT {id} FROM {source} AND {id} > $1 ORDER BY 1 LIMIT {PAGE_IDS})")
+            format!("(SELECT {id} {unindexed} FROM {source} AND {id} > $1 ORDER BY 1 LIMIT {PAGE_IDS})")
         });
         // Repeats stay in. Otherwise a page could look like the last, or reach past the point where a part was cut.
         let sql = format!("{} ORDER BY 1 LIMIT {PAGE_IDS}", Vec::from_iter(parts).join(" UNION ALL "));
         let username = tx.as_stored(filter.username.as_deref())?;
         tx.allow_for_a_scan()?;
-        if filter.has_times() || !filter.wants(Standing::Stored) {
-            // Walking a whole table in the order of its ids, to find a few, is far slower than scanning it.
-            tx.script("SET LOCAL enable_indexscan = off; SET LOCAL work_mem = '32MB'")?;
-        }
+        tx.script("SET LOCAL work_mem = '32MB'")?;
         let rows = tx.query(&shape.sql(&sql), &[&after, &username, &filter.since, &filter.until])?;
         Ok(column(&rows, |row| row.get(0)))
     })
@@ -100,25 +99,20 @@ fn sources(filter: &Filter, shape: &Shape) -> Vec<(&'static str, String)> {
     let message_is_wanted = format!(
         "(({retrying} AND state = 'retrying') OR ({parked} AND state = 'parked') OR ({dead} AND state = 'dead'))"
     );
-    let entry_matches = format!("{} AND {entry_is_wanted}", in_time("claimed_at"));
-    let mut sources = vec![held(&format!("{} AND {message_is_wanted}", in_time("held_at")))];
-    if stored && missing {
-        return [sources, vec![ledger(&entry_matches), rows(&row_in_time)]].concat();
+    let is_not_erased = "NOT EXISTS (SELECT FROM identity_uploader_ledger
+                                     WHERE certify_id = v.{id}::text AND state IN ('erasing', 'erased'))";
+    let mut sources = vec![
+        held(&format!("{} AND {message_is_wanted}", in_time("held_at"))),
+        ledger(&format!("{} AND {entry_is_wanted}", in_time("claimed_at"))),
+    ];
+    if filter.states.is_empty() {
+        return [sources, vec![rows(&row_in_time)]].concat();
     }
-    if missing {
-        // One scan of the ledger finds its own matches, and rules out the rows that were erased.
-        let (_, entries) = ledger(&format!("{entry_matches} OR state IN ('erasing', 'erased')"));
-        let (id, rows) = rows(&format!("{row_in_time} AND (v.{{url}} IS NULL OR v.{{url}} = '')"));
-        let joined = format!(
-            "(SELECT certify_id, {entry_matches} AS matches FROM {entries}) entries
-             FULL JOIN (SELECT {id} AS id FROM {rows}) without_url ON certify_id = id
-             WHERE (matches OR certify_id IS NULL)"
-        );
-        sources.push(("coalesce(certify_id, id)", joined));
-    } else {
-        sources.push(ledger(&entry_matches));
-        sources.push(rows(&format!("{stored} AND {row_in_time} AND v.{{url}} <> ''")));
-    }
+    sources.push(rows(&format!("{stored} AND {row_in_time} AND v.{{url}} <> ''")));
+    // The planner can estimate this form and not `coalesce`, so it hashes when many rows are erased.
+    sources.push(rows(&format!(
+        "{missing} AND {row_in_time} AND (v.{{url}} IS NULL OR v.{{url}} = '') AND {is_not_erased}"
+    )));
     if filter.has_times() {
         // An entry with no time of its own goes by that of its row.
         let (_, timeless) = ledger(&format!("claimed_at IS NULL AND {entry_is_wanted}"));

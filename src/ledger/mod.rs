@@ -8,6 +8,7 @@ mod halving;
 pub mod held;
 pub mod holding;
 pub mod lease;
+pub mod list_indexes;
 pub mod listing;
 pub mod owed;
 pub mod recheck;

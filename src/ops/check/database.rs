@@ -8,7 +8,7 @@ use crate::db::outbox::table::{NOT_RELAYED, Tables};
 use crate::db::table::Table;
 use crate::ledger::schema::{self, Inspection};
 use crate::ledger::verification::MAX_URL_CHARS;
-use crate::ledger::{self, trial};
+use crate::ledger::{self, list_indexes, trial};
 
 pub fn check(config: &Config, report: &mut Report) {
     let (db, failures_before) = (ledger::open(config), report.failures());
@@ -39,6 +39,20 @@ pub fn check(config: &Config, report: &mut Report) {
     }
     if report.failures() == failures_before {
         trials(&db, report);
+        // The indexes are partly on the ledger, as it is today.
+        if matches!(schema::version(&db), Ok(schema::VERSION)) {
+            report.add("postgres list", indexes_for_list(&db, &found.columns));
+        }
+    }
+}
+
+fn indexes_for_list(db: &Db, columns: &[Column]) -> Verdict {
+    match list_indexes::missing(db, columns) {
+        Ok(missing) if missing.is_empty() => ok("it needs no more indexes"),
+        Ok(missing) => {
+            note(format!("the table is large, and these make `list` faster: {}", missing.join(" ")))
+        }
+        Err(error) => fail(error, ""),
     }
 }
 
