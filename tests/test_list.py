@@ -101,6 +101,8 @@ def test_a_long_list_has_each_id_once_whatever_its_collation(world, app):
                SELECT certify_id, 'erased' FROM identity_verification; TRUNCATE identity_verification""")
     ids = listed(world)
     assert len(ids) == len(set(ids)) == 22000
+    scans = "SELECT seq_scan FROM pg_stat_user_tables WHERE relname = 'identity_uploader_ledger'"
+    assert read_statistic(app, scans) < 100
 
 
 @pytest.mark.parametrize("name_type", ["varchar(100)", "citext"])

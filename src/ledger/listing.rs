@@ -10,6 +10,9 @@ use crate::db::{Db, Error};
 /// Each page can cost a scan of the tables, so pages are long.
 pub const PAGE_IDS: usize = 20_000;
 
+/// The application's column can have an order of its own. Pages and the ledger's index need the default one.
+const ROW_ID: &str = r#"v.{id}::text COLLATE "default""#;
+
 /// What has become of a verification. It has the first of these that fits.
 #[derive(Clone, Copy, PartialEq, strum::EnumString, strum::IntoStaticStr, strum::VariantNames)]
 #[strum(serialize_all = "lowercase")]
@@ -47,10 +50,11 @@ impl Filter {
 /// The next ids that may match, in order. Those that do are all among them. An id can come several times.
 pub fn candidates(db: &Db, filter: Filter, after: String) -> Result<Vec<String>, Error> {
     db.with_table(move |tx, shape| {
-        // Walking a table in the order of its ids, to find a few, is far slower than scanning it.
-        let unindexed = if filter.has_times() || !filter.wants(Standing::Stored) { "|| ''" } else { "" };
+        // A planner that sees the limit walks the ids in order, and is very slow if few match. This hides it.
+        let fence = if filter.has_times() || !filter.wants(Standing::Stored) { "OFFSET 0" } else { "" };
         let parts = sources(&filter, shape).into_iter().map(|(id, source)| {
-            format!("(SELECT {id} {unindexed} FROM {source} AND {id} > $1 ORDER BY 1 LIMIT {PAGE_IDS})")
+            let matches = format!("SELECT {id} FROM {source} AND {id} > $1 {fence}");
+            format!("(SELECT * FROM ({matches}) matches ORDER BY 1 LIMIT {PAGE_IDS})")
         });
         // Repeats stay in. Otherwise a page could look like the last, or reach past the point where a part was cut.
         let sql = format!("{} ORDER BY 1 LIMIT {PAGE_IDS}", Vec::from_iter(parts).join(" UNION ALL "));
@@ -64,9 +68,7 @@ pub fn candidates(db: &Db, filter: Filter, after: String) -> Result<Vec<String>,
 
 /// SQL for an id, and for a table with its condition. None joins two large tables unless it must.
 fn sources(filter: &Filter, shape: &Shape) -> Vec<(&'static str, String)> {
-    // Pages need one order for all tables, and the application's column can have its own.
-    let rows =
-        |condition: &str| (r#"v.{id}::text COLLATE "default""#, format!("{{table}} v WHERE {condition}"));
+    let rows = |condition: &str| (ROW_ID, format!("{{table}} v WHERE {condition}"));
     let ledger = |condition: &str| ("certify_id", format!("identity_uploader_ledger WHERE {condition}"));
     let held = |condition: &str| ("certify_id", format!("identity_uploader_held WHERE {condition}"));
     if filter.username.is_some() {
@@ -99,8 +101,9 @@ fn sources(filter: &Filter, shape: &Shape) -> Vec<(&'static str, String)> {
     let message_is_wanted = format!(
         "(({retrying} AND state = 'retrying') OR ({parked} AND state = 'parked') OR ({dead} AND state = 'dead'))"
     );
-    let is_not_erased = "NOT EXISTS (SELECT FROM identity_uploader_ledger
-                                     WHERE certify_id = v.{id}::text AND state IN ('erasing', 'erased'))";
+    let is_not_erased = format!(
+        "NOT EXISTS (SELECT FROM identity_uploader_ledger WHERE certify_id = {ROW_ID} AND state IN ('erasing', 'erased'))"
+    );
     let mut sources = vec![
         held(&format!("{} AND {message_is_wanted}", in_time("held_at"))),
         ledger(&format!("{} AND {entry_is_wanted}", in_time("claimed_at"))),
@@ -116,8 +119,7 @@ fn sources(filter: &Filter, shape: &Shape) -> Vec<(&'static str, String)> {
     if filter.has_times() {
         // An entry with no time of its own goes by that of its row.
         let (_, timeless) = ledger(&format!("claimed_at IS NULL AND {entry_is_wanted}"));
-        sources
-            .push(rows(&format!("{row_in_time} AND v.{{id}}::text IN (SELECT certify_id FROM {timeless})")));
+        sources.push(rows(&format!("{row_in_time} AND {ROW_ID} IN (SELECT certify_id FROM {timeless})")));
     }
     sources
 }

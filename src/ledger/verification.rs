@@ -252,11 +252,13 @@ fn select(tx: &mut Tx, shape: &Shape, prefix: &Prefix, ids: &[String]) -> Result
     };
     let (updated_at, created_at) =
         (seconds("{updated_at}", shape.has_times), seconds("{created_at}", shape.has_ages));
+    // With a collation that the application's column may have, the id could not use the ledger's index.
     let sql = format!(
         "SELECT found.id, rows, coalesce(found.username, entry.owner) AS username, is_shared, url, updated_at, created_at, entry.*
          FROM unnest($1, $2::{{id_type}}[]) WITH ORDINALITY AS asked (id, row_id, place)
          CROSS JOIN LATERAL (
-             SELECT coalesce(min(v.{{id}}::text), asked.row_id::text, asked.id), count(*), max(v.{{username}}::text),
+             SELECT coalesce(min(v.{{id}}::text), asked.row_id::text, asked.id) COLLATE \"default\",
+                    count(*), max(v.{{username}}::text),
                     min(v.{{username}}::text) <> max(v.{{username}}::text),
                     max(nullif(v.{{url}}::text, '')), {updated_at}::float8, {created_at}::float8
              FROM {{table}} v WHERE v.{{id}} = asked.row_id) found (id, rows, username, is_shared, url, updated_at, created_at)
