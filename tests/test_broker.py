@@ -91,6 +91,16 @@ def test_a_deleted_queue_comes_back(world, app):
     world.wait_until_stored(one)
 
 
+def test_a_deleted_queue_is_consumed_again_even_if_the_broker_gave_no_notice(world, app):
+    world.proxy_broker().down.loses = b"\x00\x3c\x00\x1e"  # The method basic.cancel.
+    worker = world.start()
+    app.channel.queue_delete(MAIN)
+    world.declare()
+    app.send(one := Verification("c1"))
+    world.wait_until_stored(one)
+    assert worker.log.count("consuming") == 2
+
+
 def test_deleted_bindings_come_back(world, app):
     world.start()
     app.channel.queue_unbind(RETRY, EXCHANGE, RETRY_KEY)

@@ -21,6 +21,8 @@ class Line:
 
     def __init__(self, mbit: float | None = None) -> None:
         self.mbit, self.carried = mbit, 0
+        # A chunk that holds these bytes never arrives.
+        self.loses: bytes | None = None
         self._lock, self._busy_until = threading.Lock(), 0.0
 
     def carry(self, size: int) -> None:
@@ -118,7 +120,8 @@ def _pump(source: socket.socket, sink: socket.socket, flowing: threading.Event, 
             if line.mbit and source.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 break
             line.carry(len(chunk))
-            sink.sendall(chunk)
+            if not (line.loses and line.loses in chunk):
+                sink.sendall(chunk)
     for end in (source, sink):
         with contextlib.suppress(OSError):
             end.shutdown(socket.SHUT_RDWR)

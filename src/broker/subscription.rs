@@ -128,11 +128,14 @@ impl Subscription<'_> {
     /// Waits up to `patience` for a delivery, or for one of the caller's own events.
     pub fn next<E>(&mut self, events: &Receiver<E>, patience: Duration) -> Result<Next<E>, Error> {
         self.note_busy_time();
+        let lost = |cause: &str| Err(Error::Unavailable(cause.into()));
         if self.last_heard.elapsed() > ASK_AFTER && self.bodies.count() == 0 {
-            self.backlog()?;
+            // The notice that a queue was deleted can be missed, and the queue is then declared again.
+            if topology::depth(self.link, self.queue)?.consumers == 0 {
+                return lost("it has forgotten the subscription; the queue may have been deleted");
+            }
             self.last_heard = Instant::now();
         }
-        let lost = |cause: &str| Err(Error::Unavailable(cause.into()));
         if self.is_receiving() && self.link.is_silent() {
             return lost("it stopped in the middle of a delivery");
         }
