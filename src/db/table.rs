@@ -158,6 +158,12 @@ impl Shape {
         self.table.sql(&template.replace("{id_type}", id_type))
     }
 
+    /// SQL for a username in the form in which names are compared. An index serves only this very form.
+    pub fn comparable_name(&self, name: &str) -> String {
+        let case = if self.names_ignore_case { "lower" } else { "" };
+        format!("{case}({name}::text)")
+    }
+
     /// An id as text that can be cast to `{id_type}`. `None` if no row can have it.
     pub fn row_id<'a>(&self, certify_id: &'a str) -> Option<&'a str> {
         self.id_type.admits(certify_id).then_some(certify_id)

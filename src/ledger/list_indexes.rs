@@ -25,10 +25,9 @@ pub fn missing(db: &Db, columns: &[Column]) -> Result<Vec<String>, Error> {
             ),
             ("identity_uploader_list_entry_names", "identity_uploader_ledger (username)"),
         ];
-        match (shape.names_ignore_case, names_have_an_index) {
-            (true, _) => indexes.push(("identity_uploader_list_row_names", "{table} (lower({username}::text))")),
-            (false, false) => indexes.push(("identity_uploader_list_row_names", "{table} (({username}::text))")),
-            (false, true) => {}
+        let row_names = format!("{{table}} ({})", shape.comparable_name("{username}"));
+        if shape.names_ignore_case || !names_have_an_index {
+            indexes.push(("identity_uploader_list_row_names", &row_names));
         }
         let valid = "SELECT relname::text FROM pg_index JOIN pg_class ON oid = indexrelid
                      WHERE indisvalid AND indrelid IN (to_regclass($1), to_regclass('identity_uploader_ledger'))";

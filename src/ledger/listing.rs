@@ -72,12 +72,8 @@ fn sources(filter: &Filter, shape: &Shape) -> Vec<(&'static str, String)> {
     let ledger = |condition: &str| ("certify_id", format!("identity_uploader_ledger WHERE {condition}"));
     let held = |condition: &str| ("certify_id", format!("identity_uploader_held WHERE {condition}"));
     if filter.username.is_some() {
-        let case = if shape.names_ignore_case { "lower" } else { "" };
-        return vec![
-            rows(&format!("{case}(v.{{username}}::text) = {case}($2)")),
-            ledger("username = $2"),
-            held("username = $2"),
-        ];
+        let [stored, asked] = ["v.{username}", "$2"].map(|name| shape.comparable_name(name));
+        return vec![rows(&format!("{stored} = {asked}")), ledger("username = $2"), held("username = $2")];
     }
 
     let in_time = |time: &str| format!("($3 IS NULL OR {time} >= $3) AND ($4 IS NULL OR {time} < $4)");

@@ -213,11 +213,11 @@ fn entries(db: &Db, condition: &str, after: String) -> Result<Vec<Verification>,
 pub fn of_people(db: &Db, usernames: &[String]) -> Result<Vec<(usize, Verification)>, Error> {
     let (prefix, usernames) = (db.key_prefix.clone(), usernames.to_vec());
     db.with_table(move |tx, shape| {
-        let case = if shape.names_ignore_case { "lower" } else { "" };
+        let [stored, asked] = ["v.{username}", "people.name"].map(|name| shape.comparable_name(name));
         let sql = format!(
             "WITH people AS (SELECT identity_uploader_text(name) AS name, place
                              FROM unnest($1) WITH ORDINALITY given (name, place))
-             SELECT place, v.{{id}}::text FROM people JOIN {{table}} v ON {case}(v.{{username}}::text) = {case}(people.name)
+             SELECT place, v.{{id}}::text FROM people JOIN {{table}} v ON {stored} = {asked}
              WHERE {HAS_ID}
              UNION SELECT place, certify_id FROM people JOIN identity_uploader_ledger ON username = name ORDER BY 1, 2"
         );
