@@ -80,6 +80,16 @@ def test_all_mistakes_are_reported_at_once_and_none_twice(binary, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("kind", ["", "kind = 'obs'"])
+def test_a_store_with_no_known_kind_shows_its_other_mistakes(binary, tmp_path, kind):
+    text = GOOD + f"[[store]]\nname = 'b'\nbucket = 'b'\nreferer = 'x'\naccess_key = 'k'\n{kind}"
+    status, error = migrate(binary, tmp_path, text, "status")
+    assert status == 2
+    assert sorted(line.split("my.toml: ")[1].split()[0].strip(":") for line in error.splitlines()) == [
+        f"store[1].{key}" for key in ("kind", "referer", "secret_key")
+    ]
+
+
 def test_a_file_saved_on_windows_reads_the_same(binary, tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "PORT", "1")
     status, error = migrate(binary, tmp_path, "\ufeff" + GOOD.replace("\n", "\r\n").replace(":1/", ":${PORT}/"))

@@ -59,11 +59,10 @@ impl StoreConfig {
     ) -> Option<Self> {
         problems.note(word("name", &raw.name.0, "-_"));
         let kind = raw.kind.as_ref().ok_or_else(|| Problem::new("kind", "add this key: cos, oss or s3"));
-        let &Word(kind) = problems.note(kind)?;
-        let (bucket, region) =
-            (problems.note(check_bucket(&raw.bucket.0, kind)), problems.note(region(&raw, kind)));
-        let addresses =
-            bucket.and(region.as_ref()).and_then(|region| problems.note(addresses(&raw, kind, region)));
+        let kind = problems.note(kind).map(|&Word(kind)| kind);
+        let bucket = kind.and_then(|kind| problems.note(check_bucket(&raw.bucket.0, kind)));
+        let region = kind.and_then(|kind| problems.note(region(&raw, kind)));
+        let addresses = bucket.and_then(|()| problems.note(addresses(&raw, kind?, region.as_ref()?)));
         let public_url =
             raw.public_url.as_ref().map(|Expanded(url)| base_url("public_url", url, raw.allow_http));
         let public_url = problems.note(public_url.transpose());
@@ -72,7 +71,7 @@ impl StoreConfig {
             .note(referer.map_err(|_| Problem::new("referer", "write a URL, such as https://app.example/")));
         let (kms_key, keys) = (problems.note(kms_key(&raw)), key_source(&raw, kind, dir, problems));
 
-        let ((endpoint, own_public_url), region, kms_key) = (addresses?, region?, kms_key?);
+        let ((endpoint, own_public_url), kind, region, kms_key) = (addresses?, kind?, region?, kms_key?);
         let public_url = public_url?.unwrap_or_else(|| own_public_url.clone());
         Some(Self {
             known_urls: problems.note(known_urls(
@@ -123,7 +122,12 @@ fn kms_key(raw: &file::Store) -> Result<Option<String>, Problem> {
     }
 }
 
-fn key_source(raw: &file::Store, kind: Kind, dir: &Path, problems: &mut Problems) -> Option<KeySource> {
+fn key_source(
+    raw: &file::Store,
+    kind: Option<Kind>,
+    dir: &Path,
+    problems: &mut Problems,
+) -> Option<KeySource> {
     // An unset token is commonly an empty variable.
     let token = raw.session_token.clone().filter(|token| !token.0.is_empty());
     if raw.credentials.0 == Credentials::InstanceRole {
@@ -141,7 +145,7 @@ fn key_source(raw: &file::Store, kind: Kind, dir: &Path, problems: &mut Problems
                 "an instance role gives the keys, so remove them from this store",
             ));
         }
-        return problems.note(metadata_url(raw, kind)).map(KeySource::InstanceRole);
+        return problems.note(metadata_url(raw, kind?)).map(KeySource::InstanceRole);
     }
     if raw.metadata_url.is_some() {
         problems.add(Problem::new("metadata_url", "remove this, or add credentials = \"instance_role\""));
