@@ -37,7 +37,7 @@ pub struct Export {
     /// Whose material
     #[arg(long, value_name = "NAME")]
     username: String,
-    /// A new or empty folder
+    /// A new or empty folder. An earlier export of the same person in it is replaced
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
     #[command(flatten)]

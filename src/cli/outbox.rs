@@ -27,7 +27,7 @@ pub enum Command {
 pub fn run(config: &Config, out: &mut Output, command: &Command) -> anyhow::Result<Exit> {
     let Command::Adopt { table, dry_run, yes } = command;
     let Some(adoption) = Adoption::plan(config)? else {
-        log::info!("{table} is relayed already, so nothing was changed");
+        log::info!(table:%; "the table is relayed already, so nothing was changed");
         return Ok(Exit::Success);
     };
     out.record(&adoption.effects)?;
@@ -38,7 +38,7 @@ pub fn run(config: &Config, out: &mut Output, command: &Command) -> anyhow::Resu
         );
         output::confirm(&question, *yes)?;
         adoption.carry_out()?;
-        log::info!("{table} is adopted; the worker's role needs SELECT, UPDATE and DELETE on it");
+        log::info!(table:%; "the table is adopted; the worker's role needs SELECT, UPDATE and DELETE on it");
     }
     Ok(Exit::Success)
 }

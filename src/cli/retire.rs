@@ -20,8 +20,9 @@ pub fn run(config: &Config, out: &mut Output, Arguments { store, yes }: &Argumen
     let retirement = Retirement::plan(config, store, *yes)?;
     let Holdings { copies, only_copies, owed_copies } = retirement.holdings;
     let question = format!(
-        "Of {store:?}: copies: {copies}, of which {only_copies} are in no configured store; owed copies: {owed_copies}. \
-         This deletes nothing, and erase will never look there again. Have you deleted all of its objects?"
+        "The ledger lists {copies} copies in {store:?}, and {only_copies} of them exist in no configured store. \
+         {owed_copies} copies are owed to it. This command deletes nothing, and erase will never look there again. \
+         Have you deleted all of its objects?"
     );
     output::confirm(&question, *yes)?;
     let retired = retirement.carry_out(&progress::bar())?;
