@@ -19,6 +19,7 @@ from .world import ROOT, World
 
 INSTALL_PAGE = ROOT / "docs/install.md"
 FIRST_MESSAGE = (ROOT / "README.md", "From the package to a stored message")
+OPERATING = (INSTALL_PAGE, "An operator's commands")
 EXPIRING = (INSTALL_PAGE, "Expiring every night")
 ARCHIVE = (INSTALL_PAGE, "From the archive")
 
@@ -79,7 +80,7 @@ def prepare(machine: Machine, world: World) -> None:
     machine.write("/usr/local/share/ca-certificates/rig.crt", world.stack.certificates.ca.read_text())
     machine.run("update-ca-certificates")
 
-    edits = ["/^(kind|bucket|region) =/d", "s/^# material_days.*/material_days = 30/"]
+    edits = ["/^(kind|bucket|region|endpoint) =/d", "s/^# material_days.*/material_days = 30/"]
     for store in world.settings["store"]:
         # By name, so that the resolver runs in the sandbox too.
         endpoint = store["endpoint"].replace("127.0.0.1", "localhost")
@@ -151,7 +152,7 @@ def timer(machine: Machine, world: World) -> None:
     say("The timer expires old material, and keeps the rest.")
     old = store_another(world, "old")
     world.app.sql("UPDATE identity_uploader_ledger SET claimed_at = now() - interval '31 d' WHERE certify_id = 'old'")
-    follow(machine, block(*EXPIRING))
+    say(follow(machine, block(*OPERATING) + block(*EXPIRING)))
     expect("the old material is there before the timer", world.in_every_store(old), True)
     machine.write(f"/etc/systemd/system/{EXPIRE}.timer.d/now.conf", "[Timer]\nOnActiveSec=1\nRandomizedDelaySec=0\n")
     machine.run(f"systemctl daemon-reload; systemctl restart {EXPIRE}.timer")
