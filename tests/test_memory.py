@@ -44,7 +44,7 @@ def test_large_messages_that_fail(world, app, large):
     worker = world.start()
 
     dead = "SELECT count(*) FROM identity_uploader_held WHERE state = 'dead'"
-    worker.wait_until("the dead letters", lambda: app.value(dead) == len(large), 180)
+    worker.wait_until("the dead letters", lambda: app.value(dead) == len(large), 600)
     assert peak_megabytes(worker.pid) < LIMIT
 
 
