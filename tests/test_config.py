@@ -69,11 +69,15 @@ def test_a_mistake_is_named_with_its_fix(binary, tmp_path, old, new, key, hint):
     assert "hunter2" not in error and "2077" not in error.split("]", 1)[1]
 
 
+def keys_named_in(error):
+    return sorted(line.split("my.toml: ")[1].split()[0].strip(":") for line in error.splitlines())
+
+
 def test_all_mistakes_are_reported_at_once_and_none_twice(binary, tmp_path):
     text = "[worker]\nthread = 4\nthreads = 0\n[log]\nlevel = 'loud'\n" + GOOD + "[[store]]\nname = 'b'\nkind = 'cos'"
     status, error = migrate(binary, tmp_path, text.replace("amqp://", "${UNSET}").replace('"k"', "1"), "status")
     assert status == 2
-    assert sorted(line.split("my.toml: ")[1].split()[0].strip(":") for line in error.splitlines()) == [
+    assert keys_named_in(error) == [
         *("log.level", "rabbitmq.url", "store[0].access_key"),
         *(f"store[1].{key}" for key in ("access_key", "bucket", "region", "secret_key")),
         *("worker.thread", "worker.threads"),
@@ -85,9 +89,7 @@ def test_a_store_with_no_known_kind_shows_its_other_mistakes(binary, tmp_path, k
     text = GOOD + f"[[store]]\nname = 'b'\nbucket = 'b'\nreferer = 'x'\naccess_key = 'k'\n{kind}"
     status, error = migrate(binary, tmp_path, text, "status")
     assert status == 2
-    assert sorted(line.split("my.toml: ")[1].split()[0].strip(":") for line in error.splitlines()) == [
-        f"store[1].{key}" for key in ("kind", "referer", "secret_key")
-    ]
+    assert keys_named_in(error) == [f"store[1].{key}" for key in ("kind", "referer", "secret_key")]
 
 
 def test_a_file_saved_on_windows_reads_the_same(binary, tmp_path, monkeypatch):
