@@ -197,7 +197,10 @@ class World(contextlib.ExitStack):
     ) -> subprocess.CompletedProcess[bytes]:
         """Runs a command to its end, which must be `status`."""
         argv = [str(part) for part in (self.binary, "--config", config or self.write_config(), *arguments)]
-        result = subprocess.run(argv, input=stdin, capture_output=True, env=self.env, cwd=self.folder, timeout=600)
+        # Linux shares the CPU by session. In ours, the command's threads would starve the stand-ins that it calls.
+        result = subprocess.run(
+            argv, input=stdin, capture_output=True, env=self.env, cwd=self.folder, timeout=600, start_new_session=True
+        )
         if status is not None and result.returncode != status:
             raise AssertionError(
                 f"{arguments} exited with {result.returncode}:\n{(result.stdout + result.stderr).decode()[-3000:]}"
