@@ -114,7 +114,6 @@ def test_whatever_the_names_the_sdk_reads_what_the_worker_signed(world, app, kin
     if custom_domain:
         del settings["endpoint"]
         settings["custom_domain"] = f"{CUSTOM_DOMAIN}:{store.port}"
-    world.settings["upload"]["timeout_ms"], world.settings["postgres"]["timeout_ms"] = 3000, 2000
     chance = random.Random(seed)
     username, *ids = ["x" + "".join(chance.choices(ALPHABET, k=chance.randint(8, 14))) for _ in range(101)]
     rows = check_rows(world, 0)

@@ -121,6 +121,8 @@ class FaultTest:
         with contextlib.suppress(TimeoutError):
             wait_for("the end", self.is_quiet_and_whole, patience, every=1)
         figures = self.audit(Counter(schedule[:faults]))
+        # The short timeouts were for the faults. A busy machine must not make a good copy look unreadable.
+        del self.world.settings["upload"]["timeout_ms"], self.world.settings["postgres"]["timeout_ms"]
         figures.findings = self.world.json("verify", status=None)[:-1]
         return figures
 

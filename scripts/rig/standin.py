@@ -108,6 +108,8 @@ class StandIn(Listener, Contents):
                     _drip(tls.fileno())
                 if mode == "hang":
                     reader.read()
+                if mode == "reset":
+                    time.sleep(delay)
                 if mode in ("hang", "reset") or len(request.body) < size:
                     return
                 if not self._work_for(delay):
