@@ -36,7 +36,6 @@ def orders(app):
 
 
 def test_until_then_it_is_untouched_and_all_else_works(world, app, orders):
-    world.settings["upload"]["timeout_ms"] = world.settings["postgres"]["timeout_ms"] = 1500
     before = whole(app)
     assert "not relayed" in check_rows(world, 0)["postgres outbox"]["detail"]
     app.sql(world.run("migrate", "--print").stdout.decode())

@@ -101,7 +101,6 @@ def test_a_narrow_domain_is_found_in_an_empty_table(world, app):
 
 def test_a_url_column_that_is_not_null_works_throughout(world, app):
     app.sql(ALTER + "ALTER material_info_url SET DEFAULT '', ALTER material_info_url SET NOT NULL")
-    world.settings["upload"]["timeout_ms"] = world.settings["postgres"]["timeout_ms"] = 1000
     world.start()
     app.send(one := Verification("c1"))
     world.wait_until_stored(one)

@@ -86,7 +86,6 @@ def test_a_replay_killed_halfway_loses_nothing(world, app):
 
 
 def test_replace_asks_and_then_prefers_the_dead_letter(world, app):
-    world.settings["upload"]["timeout_ms"] = world.settings["postgres"]["timeout_ms"] = 1500
     world.start()
     app.send(first := Verification("c1"))
     as_spring_stored(world, old := Verification("c2"), world.stores)

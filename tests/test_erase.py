@@ -19,8 +19,9 @@ TABLES = [
 ]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def short_leases(world):
+    """For the tests that wait for a lease to end."""
     world.settings["upload"]["timeout_ms"], world.settings["postgres"]["timeout_ms"] = 3000, 1500
 
 
@@ -75,6 +76,7 @@ def test_later_messages_are_dropped_and_a_new_verification_works(world, app):
 
 
 @pytest.mark.parametrize("under_way", ["upload", "repair", "upload of a killed worker"])
+@pytest.mark.usefixtures("short_leases")
 def test_what_was_under_way_cannot_bring_the_material_back(world, app, under_way):
     _, late = stores = world.stand_ins()
     late.mode = "503" if under_way == "repair" else "ok"
@@ -202,6 +204,7 @@ def test_a_broker_that_cannot_be_searched_is_no_success(world, app):
     assert world.stores[0].keys() == []
 
 
+@pytest.mark.usefixtures("short_leases")
 def test_an_upload_that_a_store_commits_late_is_announced_found_and_deleted(world, app):
     _, late = world.stand_ins()
     world.start()
@@ -217,6 +220,7 @@ def test_an_upload_that_a_store_commits_late_is_announced_found_and_deleted(worl
     assert late.get(one.key) is None
 
 
+@pytest.mark.usefixtures("short_leases")
 def test_it_waits_only_for_uploads_that_have_not_ended_and_no_longer_than_a_lease(world, app):
     store_all(world, Verification("c1", "ended"), Verification("c2", "stepped"))
     # As if the clock had been set back.
