@@ -24,15 +24,17 @@ def test_a_backlog_crosses_the_line_once_and_the_stores_keep_in_step(world, app)
 
 
 def test_uploads_that_starve_when_the_line_falls_are_sent_again_and_are_no_outage(world, app):
-    stores, line, many = world.stand_ins(), Line(), batch(400, size=100_000)
+    stores, line, many = world.stand_ins(), Line(), batch(450, size=100_000)
     world.put_behind(line)
     world.settings["upload"]["timeout_ms"] = 4000
     for store in stores:
         store.delay = 0.3
     worker = world.start()
-    app.send(*many)
-    wait_for("the full rate", lambda: worker.metric('upload_limit{store="cos"}') == 32 and app.urls() > 64)
+    app.send(*many[:400])
+    wait_for("a high rate", lambda: worker.metric('upload_limit{store="cos"}') >= 24 and app.urls() > 64)
     line.mbit = 4
+    # On a busy machine, the backlog may be gone by now.
+    app.send(*many[400:])
 
     wait_for("the limit to fall", lambda: worker.metric('upload_limit{store="cos"}') < 8)
     worker.wait_for_count("stored", worker.count("stored") + 3)
